@@ -1,0 +1,67 @@
+"""Float conversions, in kernels and on the host, that round alike on a GPU and under the interpreter."""
+
+import torch
+import triton
+import triton.language as tl
+
+from gems_dropout.runtime.device import INTERPRETED
+
+FLOAT_TYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+
+# The interpreter truncates to bf16 and misreads its subnormals, so there the bits are moved by hand.
+_BF16_BY_HAND = tl.constexpr(INTERPRETED)
+
+
+def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def rounded(value: float, dtype: torch.dtype) -> float:
+    """`value` as a kernel would store it: rounded to the arithmetic type, then to `dtype`."""
+    return torch.tensor(value, dtype=arithmetic_type(dtype), device="cpu").to(dtype).item()
+
+
+@triton.jit
+def widen(value: tl.tensor) -> tl.tensor:
+    """To the arithmetic type: fp64 stays, the rest becomes fp32."""
+    if _BF16_BY_HAND and value.dtype == tl.bfloat16:
+        value = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif value.dtype != tl.float64:
+        value = value.to(tl.float32)
+    return value
+
+
+@triton.jit
+def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """To `DTYPE`, rounding to nearest even."""
+    if _BF16_BY_HAND and DTYPE == tl.bfloat16:  # noqa: SIM300
+        bits = value.to(tl.uint32, bitcast=True)
+        nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        value = tl.where(value != value, 0x7FFF, nearest).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return value.to(DTYPE)
+
+
+@triton.jit
+def choose(keep: tl.tensor, kept: tl.tensor, dropped: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """One of two scalars for each element. A bare `tl.where` would round them to fp32 in the interpreter."""
+    return tl.where(keep, tl.full((), kept, DTYPE), tl.full((), dropped, DTYPE))
+
+
+@triton.jit
+def quotient(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
+    """Correctly rounded, where fp32's `/` may be two units off."""
+    if denominator.dtype == tl.float32:
+        result = tl.div_rn(numerator, denominator)
+    else:
+        result = numerator / denominator
+    return result
+
+
+@triton.jit
+def square_root(value: tl.tensor) -> tl.tensor:
+    """Correctly rounded."""
+    if value.dtype == tl.float32:
+        result = tl.sqrt_rn(value)
+    else:
+        result = tl.sqrt(value)
+    return result
