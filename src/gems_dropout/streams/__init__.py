@@ -1,0 +1,1 @@
+"""The only code that decides a mask: Philox, the stock stream and the portable stream."""

@@ -1,0 +1,59 @@
+"""Philox4x32-10, in Triton and in plain tensor operations."""
+
+import torch
+import triton
+import triton.language as tl
+
+ROUNDS = tl.constexpr(10)
+MULTIPLIER_A = tl.constexpr(0xD2511F53)
+MULTIPLIER_B = tl.constexpr(0xCD9E8D57)
+KEY_STEP_A = tl.constexpr(0x9E3779B9)
+KEY_STEP_B = tl.constexpr(0xBB67AE85)
+
+
+@triton.jit
+def block(key: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple:
+    """The four words for a uint64 key and the two uint64 halves of a counter, which broadcast."""
+    low, high = tl.broadcast(low, high)
+    key_a, key_b = key.to(tl.uint32), (key >> 32).to(tl.uint32)
+    w0, w1 = low.to(tl.uint32), (low >> 32).to(tl.uint32)
+    w2, w3 = high.to(tl.uint32), (high >> 32).to(tl.uint32)
+    for _ in tl.static_range(ROUNDS):
+        # One 64-bit product is one instruction; `tl.philox` asks for its two halves apart.
+        product_a = w0.to(tl.uint64) * MULTIPLIER_A
+        product_b = w2.to(tl.uint64) * MULTIPLIER_B
+        w0 = (product_b >> 32).to(tl.uint32) ^ w1 ^ key_a
+        w2 = (product_a >> 32).to(tl.uint32) ^ w3 ^ key_b
+        w1, w3 = product_b.to(tl.uint32), product_a.to(tl.uint32)
+        key_a = tl.add(key_a, KEY_STEP_A, sanitize_overflow=False)
+        key_b = tl.add(key_b, KEY_STEP_B, sanitize_overflow=False)
+    return w0, w1, w2, w3
+
+
+@triton.jit
+def pick(words: tl.tuple, which: tl.tensor) -> tl.tensor:
+    """Word number `which` of each block. Where `which` is known per register, this compiles to nothing."""
+    odd = (which & 1) != 0
+    return tl.where((which & 2) != 0, tl.where(odd, words[3], words[2]), tl.where(odd, words[1], words[0]))
+
+
+@triton.jit
+def in_order(words: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
+    """All the words, each block's four side by side."""
+    return tl.reshape(tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3])), SHAPE)
+
+
+def plain_blocks(key: torch.Tensor, low: torch.Tensor) -> torch.Tensor:
+    """`block(key, low, 0)` on any device, in int64, with the four words along a new last dimension."""
+    word = 0xFFFFFFFF
+    key = key.reshape(())
+    rounds = torch.arange(ROUNDS.value, device=key.device)
+    keys_a, keys_b = key + rounds * KEY_STEP_A.value, (key >> 32) + rounds * KEY_STEP_B.value
+    w0, w1, w2, w3 = low & word, low >> 32, torch.zeros_like(low), torch.zeros_like(low)
+    for key_a, key_b in zip(keys_a, keys_b, strict=True):
+        # Products wrap in int64 and keep their bits. Only a word about to be multiplied needs its top cleared.
+        product_a, product_b = w0.mul_(MULTIPLIER_A.value), w2.mul_(MULTIPLIER_B.value)
+        w0 = w1.bitwise_xor_(product_b >> 32).bitwise_xor_(key_a).bitwise_and_(word)
+        w2 = w3.bitwise_xor_(product_a >> 32).bitwise_xor_(key_b).bitwise_and_(word)
+        w1, w3 = product_b, product_a
+    return torch.stack((w0, w1 & word, w2, w3 & word), dim=-1)

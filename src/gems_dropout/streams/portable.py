@@ -1,0 +1,192 @@
+"""The portable stream: position `i` is kept when word `i % 4` of `block(key, i // 4, 0)` reaches the threshold.
+
+Users store keys, so this definition never changes.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from gems_dropout.streams import philox
+from gems_dropout.streams.mask import Mask, State
+from gems_dropout.tiling.indexing import Divisor, Steps, divide, divisor, offset_of, steps
+from gems_dropout.tiling.rows import row_runs
+from gems_dropout.tiling.strides import Ints, Run, is_dense, memory_order, runs_of
+from gems_dropout.tiling.vectors import Layout, Space, Span, Walk, layout, locate, span, span_tile
+
+
+def threshold(p: float) -> int:
+    """At p = 1 it is 2^32, which no word reaches."""
+    return int(p * 2**32)
+
+
+def inverse_keep(p: float) -> float:
+    return 0.0 if p == 1 else 1 / (1 - p)
+
+
+def state_for(p: float) -> State:
+    # Kernels compare in 32 bits. At p = 1 the one word that then passes is scaled by 0.
+    return State(threshold=min(threshold(p), 2**32 - 1))
+
+
+@triton.jit
+def _kept(key_ptr: tl.tensor, state: State, number: tl.tensor) -> tuple:
+    """Whether each word of block `number` keeps its element."""
+    if number.dtype == tl.int32:
+        number = number.to(tl.uint32)
+    key = tl.load(key_ptr).to(tl.uint64, bitcast=True)
+    words = philox.block(key, number.to(tl.uint64), tl.full((), 0, tl.uint64))
+    least = state.threshold.to(tl.uint32)
+    return words[0] >= least, words[1] >= least, words[2] >= least, words[3] >= least
+
+
+@triton.jit
+def keep_at(key_ptr: tl.tensor, state: State, position: tl.tensor) -> tl.tensor:
+    """The mask at any positions, at the price of a block for each."""
+    return philox.pick(_kept(key_ptr, state, position >> 2), position)
+
+
+@triton.jit
+def keep_blocks(key_ptr: tl.tensor, state: State, number: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """The mask at the four positions of each block."""
+    return philox.in_order(_kept(key_ptr, state, number), SHAPE)
+
+
+class _Groups(NamedTuple):
+    groups: Span
+    positions: Steps
+    start: int
+    vectors: int
+    size: tl.constexpr
+    width: tl.constexpr
+
+
+@triton.jit
+def _draw_groups(key_ptr: tl.tensor, state: State, geometry: _Groups) -> tuple:
+    """Memory runs along the mask: a group of neighbours takes whole blocks."""
+    group, _ = span_tile(geometry.groups)
+    position = geometry.start + offset_of(group * geometry.size, geometry.positions)
+    number = (position >> 2) + tl.arange(0, geometry.size // 4)[None, None, :]
+    PARTS: tl.constexpr = geometry.size // geometry.width
+    SHAPE: tl.constexpr = (1, geometry.groups.block * PARTS, geometry.width)
+    index = tl.program_id(0).to(group.dtype) * SHAPE[1] + tl.arange(0, SHAPE[1])[None, :, None]
+    return (index, index < geometry.vectors), keep_blocks(key_ptr, state, number, SHAPE)
+
+
+class _Across(NamedTuple):
+    vectors: Span
+    positions: Layout
+    start: int
+    gap: Divisor  # vectors between neighbours in the mask
+
+
+@triton.jit
+def _draw_across(key_ptr: tl.tensor, state: State, geometry: _Across) -> tuple:
+    """Memory runs across the mask, as in channels-last: four vectors share their elements' blocks."""
+    item, valid = span_tile(geometry.vectors)
+    outer, inner = divide(item, geometry.gap)
+    first = outer * 4 * geometry.gap.value + inner
+    word = tl.arange(0, 4)[:, None, None]
+    kept = _kept(key_ptr, state, (geometry.start + locate(first, geometry.positions)) >> 2)
+    return (first + word * geometry.gap.value, valid), philox.pick(kept, word)
+
+
+class _Elements(NamedTuple):
+    vectors: Span
+    positions: Layout
+    start: int
+
+
+@triton.jit
+def _draw_elements(key_ptr: tl.tensor, state: State, geometry: _Elements) -> tuple:
+    tile = span_tile(geometry.vectors)
+    return tile, keep_at(key_ptr, state, geometry.start + locate(tile[0], geometry.positions))
+
+
+class RowPositions(NamedTuple):
+    rows: Steps
+    start: int
+    aligned: tl.constexpr  # Every row starts a block.
+
+
+@triton.jit
+def keep_rows(key_ptr: tl.tensor, state: State, tile: tl.tuple, positions: RowPositions) -> tl.tensor:
+    """The mask of a row tile."""
+    row, first_column, _, valid = tile
+    first = positions.start + offset_of(row, positions.rows) + first_column
+    if positions.aligned:
+        keep = keep_blocks(
+            key_ptr, state, (first >> 2) + tl.arange(0, valid.shape[1] // 4)[None, :], valid.shape
+        )
+    else:
+        keep = keep_at(key_ptr, state, first + tl.arange(0, valid.shape[1])[None, :])
+    return keep
+
+
+class PortablePattern(NamedTuple):
+    """Element `index` has position `start + index . strides`. A shard is a pattern with its own start."""
+
+    strides: Ints
+    start: int = 0
+
+    def fills_blocks(self, runs: list[Run]) -> bool:
+        """Whether one run steps through whole blocks, and the others only move from block to block."""
+        along = [run for run in runs if run.stride % 4]
+        if self.start % 4 or len(along) != 1 or along[0].stride != 1:
+            return False
+        return along[0].size % 4 == 0
+
+    def row_positions(self, shape: Ints) -> RowPositions:
+        """For a mask that shares no dimension."""
+        runs = row_runs(shape, self.strides)
+        aligned = self.start % 4 == 0 and all(run.stride % 4 == 0 for run in runs)
+        return RowPositions(steps(runs), self.start, tl.constexpr(aligned))
+
+    def walk(self, space: Space) -> Walk:
+        runs = runs_of(space.shape, self.strides, space.order)
+        if runs[0].stride == 1 and (self.fills_blocks(runs) or (len(runs) == 1 and self.start % 4 == 0)):
+            return self._walk_groups(space, runs)
+        if runs[0].stride and self.fills_blocks(runs):
+            return self._walk_across(space, runs)
+        vectors = span(space, space.count // space.width, space.width)
+        geometry = _Elements(vectors, layout(space.shape, self.strides, space.order, space.width), self.start)
+        return Walk(_draw_elements, geometry, (vectors.programs, 1), space.order, space.width)
+
+    def _walk_groups(self, space: Space, runs: list[Run]) -> Walk:
+        width = math.gcd(space.width, runs[0].size)
+        size = max(width, 4)
+        groups = span(space, triton.cdiv(space.count, size), size)
+        geometry = _Groups(
+            groups, steps(runs), self.start, space.count // width, *map(tl.constexpr, (size, width))
+        )
+        return Walk(_draw_groups, geometry, (groups.programs, 1), space.order, width)
+
+    def _walk_across(self, space: Space, runs: list[Run]) -> Walk:
+        gap = math.prod(run.size for run in runs[: [run.stride for run in runs].index(1)])
+        width = math.gcd(space.width, gap)
+        vectors = span(space, space.count // (4 * width), 4 * width, per_thread=1)
+        positions = layout(space.shape, self.strides, space.order, width)
+        geometry = _Across(vectors, positions, self.start, divisor(gap // width))
+        return Walk(_draw_across, geometry, (vectors.programs, 1), space.order, width)
+
+
+def portable_mask(pattern: PortablePattern, p: float, key: torch.Tensor) -> Mask:
+    return Mask(pattern, state_for(p), key)
+
+
+def plain_keep(shape: Ints, pattern: PortablePattern, p: float, key: torch.Tensor) -> torch.Tensor:
+    """The mask from plain tensor operations, with size 1 along shared dimensions."""
+    shape = tuple(size if stride else 1 for size, stride in zip(shape, pattern.strides, strict=True))
+    first, skipped = divmod(pattern.start, 4)
+    if is_dense(shape, pattern.strides, memory_order(pattern.strides)):
+        numbers = torch.arange(first, first + (skipped + math.prod(shape) + 3) // 4, device=key.device)
+        keep = philox.plain_blocks(key, numbers) >= threshold(p)
+        return keep.as_strided(shape, pattern.strides, skipped)
+    position = torch.full((), pattern.start, device=key.device)
+    for size, stride in zip(shape, pattern.strides, strict=True):
+        position = position[..., None] + torch.arange(size, device=key.device) * stride
+    words = philox.plain_blocks(key, position >> 2)
+    return words.gather(-1, position[..., None] & 3)[..., 0] >= threshold(p)

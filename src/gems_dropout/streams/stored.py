@@ -1,0 +1,37 @@
+"""A mask that already lies in memory, one byte an element."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from gems_dropout.streams.mask import Mask, State
+from gems_dropout.tiling.strides import Ints
+from gems_dropout.tiling.vectors import Layout, Space, Span, Walk, layout, locate, span, span_tile
+
+
+class _Geometry(NamedTuple):
+    vectors: Span
+    place: Layout
+
+
+@triton.jit
+def _read(mask_ptr: tl.tensor, state: State, geometry: _Geometry) -> tuple:
+    tile = span_tile(geometry.vectors)
+    return tile, tl.load(mask_ptr + locate(tile[0], geometry.place), tile[1])
+
+
+class StoredPattern(NamedTuple):
+    strides: Ints
+    start: int = 0
+
+    def walk(self, space: Space) -> Walk:
+        vectors = span(space, space.count // space.width, space.width)
+        place = layout(space.shape, self.strides, space.order, space.width)
+        return Walk(_read, _Geometry(vectors, place), (vectors.programs, 1), space.order, space.width)
+
+
+def stored_mask(mask: torch.Tensor, shape: Ints) -> Mask:
+    """`mask`, broadcast to `shape`."""
+    return Mask(StoredPattern((mask if mask.shape == shape else mask.expand(shape)).stride()), State(), mask)

@@ -1,0 +1,1 @@
+"""Where a tensor's elements lie: stride arithmetic on the host, and the indexing that all kernels share."""

@@ -1,0 +1,134 @@
+"""Tiles for kernels that see a tensor as rows along its last dimension.
+
+A tile is `(row, first_column, column, valid)`, where `row` is a column vector and `column` a row vector.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from gems_dropout.runtime.device import INTERPRETED
+from gems_dropout.runtime.floats import narrow, widen
+from gems_dropout.tiling.indexing import (
+    Divisor,
+    Steps,
+    common_unit,
+    divide,
+    divisor,
+    offset_of,
+    step_constant,
+    steps,
+)
+from gems_dropout.tiling.strides import Ints, Run, runs_of
+from gems_dropout.tiling.vectors import MAX_WIDTH, block_size
+
+INTERPRETER_GROUPS = 2
+
+
+class Rows(NamedTuple):
+    """A program takes one block of columns, and every `groups`-th block of rows, in `passes` passes."""
+
+    total: int
+    width_in_units: int
+    unit: tl.constexpr
+    block_rows: tl.constexpr
+    block_columns: tl.constexpr
+    column_blocks: Divisor
+    groups: int
+    passes: int | tl.constexpr
+    index_type: tl.constexpr
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.groups * self.column_blocks.value, 1
+
+
+def split_rows(
+    shape: Ints, columns: int, tile_size: int, index_type: tl.constexpr, programs: int = 0
+) -> Rows:
+    """Tiles `columns` wide, each with a program of its own unless about `programs` are to share them."""
+    total, width = math.prod(shape[:-1]), shape[-1]
+    block_rows = block_size(total, columns, max(tile_size // columns, 1))
+    column_blocks, row_blocks = triton.cdiv(width, columns), triton.cdiv(total, block_rows)
+    groups = row_blocks
+    if programs:
+        groups = min(groups, INTERPRETER_GROUPS if INTERPRETED else max(programs // column_blocks, 1))
+    passes = triton.cdiv(row_blocks, groups)
+    unit = math.gcd(width, MAX_WIDTH)
+    return Rows(
+        total,
+        width // unit,
+        *map(tl.constexpr, (unit, block_rows, columns)),
+        divisor(column_blocks),
+        triton.cdiv(row_blocks, passes),
+        tl.constexpr(passes) if INTERPRETED else passes,  # Triton 3.6 cannot interpret a run-time loop bound.
+        index_type,
+    )
+
+
+def whole_row(width: int) -> int:
+    """The narrowest tile that holds a row, and at least one Philox block."""
+    return max(triton.next_power_of_2(width), 4)
+
+
+@triton.jit
+def row_tile(rows: Rows, row_pass: tl.tensor) -> tuple:
+    group, column_block = divide(tl.program_id(0), rows.column_blocks)
+    first_row = (group + row_pass * rows.groups).to(rows.index_type) * rows.block_rows
+    first_column = column_block.to(rows.index_type) * rows.block_columns
+    row = first_row + tl.arange(0, rows.block_rows)[:, None]
+    column = first_column + tl.arange(0, rows.block_columns)[None, :]
+    return row, first_column, column, (row < rows.total) & (column < rows.width_in_units * rows.unit)
+
+
+class RowLayout(NamedTuple):
+    rows: Steps
+    column_stride: int | tl.constexpr
+
+
+def row_runs(shape: Ints, strides: Ints) -> list[Run]:
+    runs = runs_of(shape, strides, range(len(shape) - 1))
+    return runs if runs[0].size > 1 else [Run(1, 0)]
+
+
+def row_layout(shape: Ints, strides: Ints | None) -> RowLayout | tl.constexpr:
+    """None stands for an absent tensor."""
+    if strides is None:
+        return tl.constexpr(None)
+    runs = row_runs(shape, strides)
+    return RowLayout(
+        steps(runs, common_unit(runs, math.gcd(shape[-1], MAX_WIDTH))), step_constant(strides[-1])
+    )
+
+
+@triton.jit
+def load_rows(pointer: tl.tensor, tile: tl.tuple, place: RowLayout) -> tl.tensor:
+    """Zero outside the tensor."""
+    return widen(
+        tl.load(pointer + (offset_of(tile[0], place.rows) + tile[2] * place.column_stride), tile[3], 0.0)
+    )
+
+
+@triton.jit
+def store_rows(pointer: tl.tensor, tile: tl.tuple, rows: Rows, value: tl.tensor) -> None:
+    """Into a row-major tensor."""
+    offset = tile[0] * (rows.width_in_units * rows.unit) + tile[2]
+    tl.store(pointer + offset, narrow(value, pointer.dtype.element_ty), tile[3])
+
+
+@triton.jit
+def load_parameter(pointer: tl.tensor, tile: tl.tuple, rows: Rows) -> tl.tensor:
+    return widen(tl.load(pointer + tile[2], tile[2] < rows.width_in_units * rows.unit, 0.0))
+
+
+@triton.jit
+def store_column_sums(
+    pointer: tl.tensor, which: tl.constexpr, tile: tl.tuple, rows: Rows, value: tl.tensor
+) -> None:
+    """Into `[which, group]` of a (sums, groups, width) tensor. Unlike atomics, this repeats bit for bit."""
+    group, _ = divide(tl.program_id(0), rows.column_blocks)
+    width = rows.width_in_units * rows.unit
+    offset = (which * rows.groups + group).to(rows.index_type) * width + tile[2]
+    tl.store(pointer + offset, tl.sum(value, 0, keep_dims=True), tile[2] < width)
