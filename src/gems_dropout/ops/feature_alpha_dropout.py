@@ -1,0 +1,19 @@
+"""`aten::feature_alpha_dropout` and its in-place form."""
+
+import torch
+
+from gems_dropout.ops.alpha_dropout import rounded_alpha
+from gems_dropout.ops.feature_dropout import per_channel
+from gems_dropout.ops.noise import NoiseOp
+
+FEATURE_ALPHA_DROPOUT = NoiseOp(per_channel, rounded_alpha)
+
+
+def feature_alpha_dropout(input: torch.Tensor, p: float, train: bool = True) -> torch.Tensor:
+    """Alpha dropout of whole channels of a (samples, channels, ...) tensor."""
+    return FEATURE_ALPHA_DROPOUT.run(input, p, train, inplace=False)
+
+
+def feature_alpha_dropout_(input: torch.Tensor, p: float, train: bool = True) -> torch.Tensor:
+    """`feature_alpha_dropout` in place."""
+    return FEATURE_ALPHA_DROPOUT.run(input, p, train, inplace=True)

@@ -1,0 +1,28 @@
+"""`aten::feature_dropout` and its in-place form, which drop whole channels."""
+
+import torch
+
+from gems_dropout.ops.dropout_ import rounded_scale
+from gems_dropout.ops.noise import NoiseOp
+from gems_dropout.tiling.strides import Ints
+
+
+def per_channel(input: torch.Tensor) -> tuple[Ints, Ints]:
+    if input.dim() < 2:
+        raise RuntimeError("Feature dropout requires at least 2 dimensions in the input")
+    samples, channels, *spatial = input.shape
+    ones = (1,) * len(spatial)
+    return (samples, channels, *ones), (channels, 1, *ones)
+
+
+FEATURE_DROPOUT = NoiseOp(per_channel, rounded_scale)
+
+
+def feature_dropout(input: torch.Tensor, p: float, train: bool = True) -> torch.Tensor:
+    """Drop channels of a (samples, channels, ...) tensor."""
+    return FEATURE_DROPOUT.run(input, p, train, inplace=False)
+
+
+def feature_dropout_(input: torch.Tensor, p: float, train: bool = True) -> torch.Tensor:
+    """`feature_dropout` in place."""
+    return FEATURE_DROPOUT.run(input, p, train, inplace=True)
