@@ -1,0 +1,1 @@
+"""The drop-in door: overrides of aten's dropout ops that give stock's bits."""

@@ -1,0 +1,126 @@
+"""One op's place in PyTorch's dispatcher, and the kernel that sits there."""
+
+import collections
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gems_dropout import recompute
+from gems_dropout.backend import reasons
+from gems_dropout.backend.eligibility import argument_check, reason_from_circumstances
+from gems_dropout.backend.record import Recorder
+from gems_dropout.backend.selfcheck import bypass, revision_for
+from gems_dropout.backend.serve import serve
+from gems_dropout.backend.stats import counters
+from gems_dropout.backend.table import Family, Op
+from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.device import DISPATCH_KEY, is_capturing
+from gems_dropout.runtime.generator import generator_lock, rewound_on_error
+from gems_dropout.runtime.torch_private import is_plain_call
+from gems_dropout.streams.stock import Revision
+
+# A thread on its way into a kernel that has just been unregistered crashes unless a handle keeps the kernel alive.
+_retired_kernels: collections.deque[Any] = collections.deque(maxlen=4096)
+_callers: set[int] = set()
+
+
+def _is_used_by_other_threads() -> bool:
+    me = threading.get_ident()
+    _callers.intersection_update({thread.ident for thread in threading.enumerate()})
+    return any(caller != me for caller in tuple(_callers))
+
+
+def _stock_kernel(name: str, key: str) -> Callable[..., Any]:
+    try:
+        return torch.library.get_kernel(f"aten::{name}", key).call_boxed
+    except RuntimeError:
+        # The older pair has no CPU kernel, and a CPU-only build has no GPU kernels.
+        def absent(*arguments: Any) -> None:
+            raise NotImplementedError(f"aten::{name} has no stock {key} kernel to take this call")
+
+        return absent
+
+
+class Override:
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self.is_on = False
+        self.min_elements = 0
+        self.recorders: tuple[Recorder, ...] = ()
+        # A composite op overridden at the backend key alone loses its gradient, so that key comes last and goes first.
+        self._keys = (
+            ("Autograd" + DISPATCH_KEY, DISPATCH_KEY) if op.family is Family.REPLAYED else (DISPATCH_KEY,)
+        )
+        self._libraries: dict[str, torch.library.Library] = {}
+
+    def check_available(self) -> None:
+        for key in self._keys:
+            if key not in self._libraries and torch_private.has_python_override(self.op.name, key):
+                raise RuntimeError(
+                    f"another library already overrides aten::{self.op.name} for {key}. Switch that override off, "
+                    f"or leave the op to it with unused=[{self.op.name!r}]"
+                )
+
+    def switch_on(self) -> None:
+        if not self._libraries:
+            stock = {key: _stock_kernel(self.op.name, key) for key in self._keys}
+            for key in self._keys:
+                library = self._libraries[key] = torch.library.Library("aten", "IMPL")
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                    library.impl(self.op.name, self._kernel(stock[key]), key, with_keyset=True)
+                torch_private.route_tracing(self.op.name, key, around_override=True)
+        self.is_on = True
+
+    def switch_off(self) -> None:
+        self.is_on = False
+        # The dispatcher's table is not thread-safe. While other threads use it, the kernel stays and passes calls on.
+        if not self._libraries or _is_used_by_other_threads():
+            return
+        for key in reversed(self._keys):
+            _retired_kernels.append(torch.library.get_kernel(f"aten::{self.op.name}", key))
+            torch_private.destroy(self._libraries.pop(key))
+            torch_private.route_tracing(self.op.name, key, around_override=False)
+
+    def _kernel(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        op, check_arguments = self.op, argument_check(self.op)
+        stock_calls, note_caller, thread_id = counters[op.name].stock_calls, _callers.add, threading.get_ident
+
+        @torch_private.hidden_from_dynamo
+        def kernel(keyset: Any, input: torch.Tensor, *rest: Any) -> Any:
+            note_caller(thread_id())
+            if not self.is_on or bypass.on:
+                return stock(keyset, input, *rest)
+            reason = check_arguments(input, *rest) if is_plain_call(keyset, input) else reasons.NOT_PLAIN
+            if reason is None:
+                count = input.numel()
+                # Inside `recompute_outputs()` the caller has asked for memory, which only a served call saves.
+                if count < self.min_elements and recompute.active.scope is None:
+                    stock_calls[reasons.SMALL] += 1
+                    with generator_lock:
+                        return stock(keyset, input, *rest)
+                reason = reason_from_circumstances(op, input) if count else reasons.NOTHING_TO_DRAW
+            if reason is None:
+                revision = revision_for(op, input)
+                if revision is not None:
+                    return self._serve(revision, input, rest)
+                reason = reasons.MISMATCH
+            stock_calls[reason] += 1
+            if reason in (reasons.UNSUPPORTED, reasons.UNWRITABLE) and not is_capturing(input.device):
+                with rewound_on_error(input.device):  # Stock draws first and objects afterwards.
+                    return stock(keyset, input, *rest)
+            return stock(keyset, input, *rest)
+
+        return kernel
+
+    def _serve(self, revision: Revision, input: torch.Tensor, rest: tuple) -> Any:
+        result, bytes_not_saved = serve(self.op, revision, input, *rest)
+        live = counters[self.op.name]
+        live.triton_calls += 1
+        live.bytes_not_saved += bytes_not_saved
+        for recorder in self.recorders:
+            recorder.log(self.op.name)
+        return result

@@ -1,0 +1,12 @@
+"""Why a call went to stock, as `stats()` words it."""
+
+SMALL = "fewer elements than min_elements"
+NOTHING_TO_DRAW = "nothing to draw"
+UNSUPPORTED = "unsupported arguments"
+NOT_PLAIN = "special tensor or dispatch mode"
+TRANSFORM = "forward AD, transform or tracer"
+GRAPH_CAPTURE = "graph capture"
+CHECKPOINT = "non-reentrant checkpoint"
+UNWRITABLE = "cannot be written in place"
+HUGE_NOISE = "more than 2 GiB of noise"
+MISMATCH = "self-check found other bits"

@@ -1,0 +1,75 @@
+"""The overridden ops, and what differs between them."""
+
+import enum
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gems_dropout.ops.alpha_dropout import ALPHA_DROPOUT
+from gems_dropout.ops.dropout_ import INPLACE_DROPOUT
+from gems_dropout.ops.feature_alpha_dropout import FEATURE_ALPHA_DROPOUT
+from gems_dropout.ops.feature_dropout import FEATURE_DROPOUT
+from gems_dropout.ops.noise import NoiseOp
+
+# Below these sizes a training step is faster with stock's kernels than with Python's; see docs/performance.md.
+ONE_KERNEL_MIN_ELEMENTS = 2**22
+NOISE_MIN_ELEMENTS = 2**20
+
+
+class Family(enum.Enum):
+    REPLAYED = enum.auto()  # composite in aten, so the derivative is ours, and it regenerates the mask
+    RETURNS_MASK = enum.auto()
+    READS_MASK = enum.auto()
+
+
+class Op(NamedTuple):
+    name: str
+    family: Family
+    noise: NoiseOp | None = None
+
+    @property
+    def is_inplace(self) -> bool:
+        return self.name.endswith("_")
+
+    @property
+    def is_per_channel(self) -> bool:
+        return self.name.startswith("feature")
+
+    @property
+    def is_legacy(self) -> bool:
+        """The older pair has uint8 masks, and takes the probability of keeping."""
+        return self.name.startswith("_")
+
+    @property
+    def default_min_elements(self) -> int:
+        return NOISE_MIN_ELEMENTS if self.noise else ONE_KERNEL_MIN_ELEMENTS
+
+
+OPS = {
+    op.name: op
+    for op in (
+        Op("dropout", Family.REPLAYED),
+        Op("dropout_", Family.REPLAYED, INPLACE_DROPOUT),
+        Op("feature_dropout", Family.REPLAYED, FEATURE_DROPOUT),
+        Op("feature_dropout_", Family.REPLAYED, FEATURE_DROPOUT),
+        Op("alpha_dropout", Family.REPLAYED, ALPHA_DROPOUT),
+        Op("alpha_dropout_", Family.REPLAYED, ALPHA_DROPOUT),
+        Op("feature_alpha_dropout", Family.REPLAYED, FEATURE_ALPHA_DROPOUT),
+        Op("feature_alpha_dropout_", Family.REPLAYED, FEATURE_ALPHA_DROPOUT),
+        Op("native_dropout", Family.RETURNS_MASK),
+        Op("native_dropout_backward", Family.READS_MASK),
+        Op("_fused_dropout", Family.RETURNS_MASK),
+        Op("_masked_scale", Family.READS_MASK),
+    )
+}
+
+
+def select(argument: str, names: Iterable[str] | None) -> frozenset[str]:
+    """The ops that a user's `include`, `exclude` or `unused` names."""
+    chosen = {names} if isinstance(names, str) else set(names or ())
+    if unknown := chosen - OPS.keys():
+        raise ValueError(
+            f"unknown op in {argument}: {sorted(map(str, unknown))}. The valid names are {', '.join(OPS)}"
+        )
+    if "dropout" in chosen:
+        chosen.add("native_dropout")  # FlagGems calls that op "dropout".
+    return frozenset(chosen)
