@@ -1,0 +1,38 @@
+"""Triton dropout for PyTorch: stock's bits at the speed of a memory copy, with no mask held for backward."""
+
+from gems_dropout import functional, nn, ops, runtime, testing
+from gems_dropout.backend.stats import OpStats, reset_stats, stats
+from gems_dropout.backend.switch import (
+    all_registered_keys,
+    all_registered_ops,
+    disable,
+    enable,
+    only_enable,
+    use_gems,
+)
+from gems_dropout.recompute import recompute_outputs
+from gems_dropout.runtime.device import DEVICE_TYPE
+
+__version__ = "0.1.0"
+
+device = DEVICE_TYPE
+
+__all__ = [
+    "OpStats",
+    "__version__",
+    "all_registered_keys",
+    "all_registered_ops",
+    "device",
+    "disable",
+    "enable",
+    "functional",
+    "nn",
+    "only_enable",
+    "ops",
+    "recompute_outputs",
+    "reset_stats",
+    "runtime",
+    "stats",
+    "testing",
+    "use_gems",
+]

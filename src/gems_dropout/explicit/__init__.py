@@ -1,0 +1,1 @@
+"""The `torch.library` ops, keys and DTensor support beneath `functional`."""

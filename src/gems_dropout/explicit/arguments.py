@@ -1,0 +1,136 @@
+"""The explicit door's argument checks. All of them run before anything is drawn or written."""
+
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from gems_dropout.explicit.sharding import is_distributed
+from gems_dropout.ops.arguments import check_writable
+from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.floats import FLOAT_TYPES
+
+NORMS = ("layer", "rms")
+
+
+def check_probability(p: Any) -> None:
+    if not isinstance(p, float | int | torch.SymFloat | numbers.Real):
+        raise TypeError(f"p must be a number, but got {type(p).__name__}")
+    if not 0 <= p <= 1:
+        raise ValueError(f"p has to be between 0 and 1, but got {p}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+
+
+def check_floating(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, but got {type(tensor).__name__}")
+    if tensor.dtype not in FLOAT_TYPES:
+        raise TypeError(
+            f"{name} must be a floating-point tensor of 16, 32 or 64 bits, but got {tensor.dtype}"
+        )
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a strided tensor, not a sparse or nested one")
+
+
+def check_key(key: Any, device: torch.device) -> None:
+    if isinstance(key, torch.Tensor):
+        if key.dtype != torch.int64 or is_distributed(key):
+            raise TypeError(
+                f"key must be an int or a local int64 tensor, but got a {type(key).__name__} of {key.dtype}"
+            )
+        if key.numel() != 1:
+            raise ValueError(f"key must have one element, but has the shape {tuple(key.shape)}")
+        if key.device.type != device.type or device.index not in (None, key.device.index):
+            raise ValueError(f"key is on {key.device}, but the mask is needed on {device}")
+    elif isinstance(key, bool) or not isinstance(key, int | torch.SymInt):
+        raise TypeError(f"key must be an int or a one-element int64 tensor, but got {type(key).__name__}")
+
+
+def check_call(input: Any, p: Any, key: Any, generator: Any) -> None:
+    check_floating("input", input)
+    check_probability(p)
+    if key is not None and generator is not None:
+        raise ValueError("pass key or generator, not both")
+    if key is not None:
+        check_key(key, input.device)
+    elif generator is not None:
+        if not isinstance(generator, torch.Generator):
+            raise TypeError(f"generator must be a torch.Generator, but got {type(generator).__name__}")
+        if generator.device.type != input.device.type:
+            raise ValueError(f"generator is on {generator.device}, but input is on {input.device}")
+
+
+def check_not_checkpointed() -> None:
+    """For a draw from a private generator. Reentrant checkpointing shows only when it recomputes."""
+    if torch_private.in_checkpoint() or (torch_private.in_backward() and torch.is_grad_enabled()):
+        raise RuntimeError(
+            "checkpointing does not restore a private generator, so the recomputed mask would differ. "
+            "Draw a key outside the checkpointed region and pass it as key="
+        )
+
+
+def check_inplace(input: Any) -> None:
+    if is_distributed(input) and any(placement.is_partial() for placement in input.placements):
+        raise ValueError(
+            "input has a partial placement, which cannot be reduced in place: pass inplace=False"
+        )
+    if not torch.compiler.is_compiling():
+        check_writable(input)
+        if torch_private.autograd_refuses_writing(input):
+            raise RuntimeError(
+                "input is a leaf Variable that requires grad, or a view that autograd cannot change in place: "
+                "pass inplace=False"
+            )
+
+
+def distinct_dims(shared_dims: Any, rank: int) -> list[int]:
+    dims = [shared_dims] if isinstance(shared_dims, int) else shared_dims
+    if not isinstance(dims, Sequence) or not all(isinstance(dim, int) for dim in dims):
+        raise TypeError(f"shared_dims must be a sequence of ints, but got {shared_dims!r}")
+    if not all(-rank <= dim < rank for dim in dims):
+        raise ValueError(f"shared_dims {tuple(dims)} is out of range for an input of {rank} dimensions")
+    positive = [dim % rank for dim in dims]
+    if len(set(positive)) < len(positive):
+        raise ValueError(f"shared_dims {tuple(dims)} repeats a dimension")
+    return positive
+
+
+def check_rank(input: torch.Tensor, least: int) -> None:
+    if input.dim() < least:
+        raise ValueError(f"input needs at least {least} dimensions, but has the shape {tuple(input.shape)}")
+
+
+def check_operand(name: str, tensor: Any, input: Any, *, per_column: bool) -> None:
+    """A fused op's optional tensor. Beside a 16-bit input it may be fp32, as under autocast."""
+    if tensor is None:
+        return
+    check_floating(name, tensor)
+    shape = input.shape[-1:] if per_column else input.shape
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have the shape {tuple(shape)}, but has {tuple(tensor.shape)}")
+    if tensor.dtype != input.dtype and (tensor.dtype != torch.float32 or input.dtype == torch.float64):
+        raise TypeError(f"{name} has dtype {tensor.dtype}, which does not go with input's {input.dtype}")
+    if tensor.device != input.device:
+        raise ValueError(f"{name} is on device {tensor.device}, but input is on {input.device}")
+    if is_distributed(tensor):
+        if not is_distributed(input) or tensor.device_mesh != input.device_mesh:
+            raise ValueError(f"{name} is a DTensor, so input must be one on the same mesh")
+    elif is_distributed(input) and not per_column:
+        raise ValueError(f"input is a DTensor, so {name} must be one too")
+
+
+def check_shape(shape: Any) -> None:
+    if not isinstance(shape, Sequence) or not all(isinstance(size, int | torch.SymInt) for size in shape):
+        raise TypeError(f"shape must be a sequence of ints, but got {shape!r}")
+    if any(size < 0 for size in shape):
+        raise ValueError(f"shape must not have a negative size, but got {tuple(shape)}")
+
+
+def check_eps(eps: float) -> None:
+    if not eps >= 0:
+        raise ValueError(f"eps must not be negative, but got {eps}")

@@ -1,0 +1,55 @@
+"""`gems_dropout::keep_mask`, on which the plain formulas of the other ops rest.
+
+In every op, `strides` and `start` place the elements in the portable stream: see `PortablePattern`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gems_dropout.explicit.library import Operator
+from gems_dropout.explicit.slabs import slabs
+from gems_dropout.ops.elementwise import write_mask
+from gems_dropout.runtime.device import is_served
+from gems_dropout.streams.portable import PortablePattern, plain_keep, portable_mask
+
+
+def _fake(key: torch.Tensor, shape: Sequence[int], *_: Any) -> torch.Tensor:
+    return key.new_empty(shape, dtype=torch.bool)
+
+
+def _run(
+    key: torch.Tensor, shape: Sequence[int], p: float, strides: Sequence[int], start: int
+) -> torch.Tensor:
+    mask = _fake(key, shape)
+    if p == 1 or mask.numel() == 0:
+        return mask.zero_()
+    if is_served(key):
+        return write_mask(portable_mask(PortablePattern(tuple(strides), start), p, key), mask)
+    for slab, first in slabs(mask, strides, start):
+        mask[slab] = plain_keep(mask[slab].shape, PortablePattern(tuple(strides), first), p, key)
+    return mask
+
+
+KEEP_MASK = Operator(
+    "keep_mask(Tensor key, SymInt[] shape, float p, SymInt[] strides, SymInt start) -> Tensor", _run, _fake
+)
+
+
+@torch.library.register_vmap(KEEP_MASK.op)
+def _mask_for_each_key(info: Any, dims: tuple, keys: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, int]:
+    masks = [KEEP_MASK.op(key, *rest) for key in keys.unbind(dims[0])]
+    return torch.stack(masks) if masks else _fake(keys, (0, *rest[0])), 0
+
+
+def keep_for(
+    tensor: torch.Tensor, key: torch.Tensor, p: float, strides: Sequence[int], start: int
+) -> torch.Tensor:
+    """The mask of `tensor`, with size 1 along shared dimensions."""
+    shape = [1 if stride == 0 else size for size, stride in zip(tensor.shape, strides, strict=True)]
+    return KEEP_MASK(key, shape, p, strides, start)
+
+
+def either(keep: torch.Tensor, kept: float, dropped: float, dtype: torch.dtype) -> torch.Tensor:
+    return torch.where(keep, torch.full((), kept, dtype=dtype, device=keep.device), dropped)

@@ -1,0 +1,33 @@
+"""Makes the one-element int64 tensor that decides a mask."""
+
+import torch
+
+from gems_dropout.explicit.library import Operator
+
+Key = int | torch.Tensor
+
+
+def draw_key(device: torch.device, generator: torch.Generator | None) -> torch.Tensor:
+    """`randint` is an op that compilers never merge, graphs replay afresh, and `vmap` has a rule for."""
+    if generator is None:
+        return torch.randint(-(2**63), 2**63 - 1, (1,), device=device)
+    return torch.randint(-(2**63), 2**63 - 1, (1,), device=generator.device, generator=generator).to(device)
+
+
+def _from_halves(high: int, low: int, device: torch.device) -> torch.Tensor:
+    signed = ((high << 32 | low) + 2**63) % 2**64 - 2**63
+    return torch.full((1,), signed, dtype=torch.int64, device=device)
+
+
+# An op, so that a compiler does not fold a symbolic key into 32-bit index arithmetic.
+KEY_FROM_INT = Operator(
+    "key_from_int(SymInt high, SymInt low, Device device) -> Tensor",
+    _from_halves,
+    lambda high, low, device: torch.empty(1, dtype=torch.int64, device=device),
+)
+
+
+def key_tensor(key: Key, device: torch.device) -> torch.Tensor:
+    if isinstance(key, torch.Tensor):
+        return key
+    return KEY_FROM_INT(key // 2**32 % 2**32, key % 2**32, device)

@@ -1,0 +1,113 @@
+"""Shows the ops an input as local memory, with the place of that memory in the whole tensor's mask."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gems_dropout.explicit.agreement import draw_agreed_key
+from gems_dropout.explicit.keys import draw_key
+from gems_dropout.tiling.strides import dense_strides, memory_order, row_major
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "placements")  # `isinstance` would make every program import DTensor.
+
+
+class Whole:
+    """An ordinary tensor, which is its own only shard."""
+
+    def __init__(self, input: torch.Tensor) -> None:
+        self.input = input
+
+    def start(self, strides: Sequence[int]) -> int:
+        return 0
+
+    def draw_key(self, generator: torch.Generator | None) -> torch.Tensor:
+        return draw_key(self.input.device, generator)
+
+    def local(self, tensor: Any) -> Any:
+        return tensor
+
+    def local_parameter(self, parameter: Any) -> Any:
+        return parameter
+
+    def join(self, local: torch.Tensor) -> torch.Tensor:
+        return local
+
+
+class Sharded(Whole):
+    """A DTensor. Partial placements are reduced first."""
+
+    def __init__(self, input: Any, *, whole_rows: bool) -> None:
+        from torch.distributed.tensor import Replicate, Shard
+
+        super().__init__(input)
+        self.mesh = input.device_mesh
+        self.placements: list[Any] = [Replicate() if each.is_partial() else each for each in input.placements]
+        for placement in self.placements:
+            if type(placement) not in (Replicate, Shard):
+                raise ValueError(
+                    f"input has the placement {placement!r}; redistribute it to Shard or Replicate"
+                )
+            if whole_rows and placement.is_shard(input.dim() - 1):
+                raise ValueError("input is sharded on its last dimension, which the norm needs whole")
+
+    def start(self, strides: Sequence[int]) -> int:
+        sizes, start = list(self.input.shape), 0
+        for mesh_dim, placement in enumerate(self.placements):
+            if placement.is_shard():
+                # Shards are `torch.chunk`'s: all equal, but for a short one and then empty ones.
+                size = sizes[placement.dim]
+                chunk = (size + self.mesh.size(mesh_dim) - 1) // self.mesh.size(mesh_dim)
+                first = min(chunk * self.mesh.get_local_rank(mesh_dim), size)
+                sizes[placement.dim] = min(chunk, size - first)
+                start += first * strides[placement.dim]
+        return start
+
+    def draw_key(self, generator: torch.Generator | None) -> torch.Tensor:
+        return draw_agreed_key(self.mesh, self.input.device, generator)
+
+    def local(self, tensor: Any) -> Any:
+        return None if tensor is None else self._placed(tensor, self.placements).to_local()
+
+    def local_parameter(self, parameter: Any) -> Any:
+        """Each rank's rows give only a part of a parameter's gradient."""
+        from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+        if parameter is None:
+            return None
+        if not is_distributed(parameter):
+            parameter = DTensor.from_local(
+                parameter, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False
+            )
+        last = self.input.dim() - 1
+        placements = [Shard(0) if each.is_shard(last) else Replicate() for each in self.placements]
+        grad_placements = [
+            Partial() if each.is_shard() and not each.is_shard(last) else own
+            for each, own in zip(self.placements, placements, strict=True)
+        ]
+        return self._placed(parameter, placements).to_local(grad_placements=grad_placements)
+
+    def join(self, local: torch.Tensor) -> torch.Tensor:
+        from torch.distributed.tensor import DTensor
+
+        shape = self.input.shape
+        if local.is_contiguous():
+            strides = row_major(shape)
+        else:
+            strides = dense_strides(shape, memory_order(self.input.stride()))
+        return DTensor.from_local(
+            local, self.mesh, self.placements, run_check=False, shape=shape, stride=strides
+        )
+
+    def _placed(self, tensor: Any, placements: Sequence[Any]) -> Any:
+        return (
+            tensor
+            if list(tensor.placements) == list(placements)
+            else tensor.redistribute(self.mesh, placements)
+        )
+
+
+def shards_of(input: torch.Tensor, *, whole_rows: bool = False) -> Whole:
+    return Sharded(input, whole_rows=whole_rows) if is_distributed(input) else Whole(input)

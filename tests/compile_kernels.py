@@ -1,0 +1,112 @@
+"""Compiles every kernel, on every walk, for a GPU that need not be present: `compile_kernels.py sm_90`.
+
+It runs the real launchers on untouched CPU memory, with compiling in place of launching, and prints a JSON line for
+each kernel. It must run without TRITON_INTERPRET.
+"""
+
+import json
+import re
+import sys
+
+import torch
+from triton.backends.compiler import GPUTarget
+
+from gems_dropout import functional, ops
+from gems_dropout.ops.activations import ACTIVATIONS
+from gems_dropout.runtime import device
+from gems_dropout.runtime.launch import Launch
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def maps(size=16, dtype=torch.bfloat16):
+    return empty(64, 256, size, size, dtype=dtype)
+
+
+def channels_last():
+    return empty(64, 16, 16, 256).permute(0, 3, 1, 2)
+
+
+def with_backward(function, *tensors):
+    output = function(*[tensor.requires_grad_() for tensor in tensors])
+    torch.autograd.grad(output, tensors, torch.empty_like(output))
+
+
+def fused(activation, width=4096, dtype=torch.bfloat16):
+    def function(input, bias, residual):
+        return functional.fused_dropout(input, 0.1, bias=bias, activation=activation, residual=residual)
+
+    with_backward(
+        function, empty(2048, width, dtype=dtype), empty(width, dtype=dtype), empty(2048, width, dtype=dtype)
+    )
+
+
+def norm(kind, width=4096, dtype=torch.bfloat16):
+    def function(input, residual, weight, bias):
+        return functional.dropout_add_norm(input, residual, weight, bias, 0.1, norm=kind)
+
+    with_backward(function, *[empty(*shape, dtype=dtype) for shape in [(2048, width)] * 2 + [(width,)] * 2])
+
+
+# On these, every access to the tensors must be 16 bytes wide.
+FAST = {
+    "native": lambda: ops.dropout(maps(), 0.1),
+    "native fp32": lambda: ops.dropout(maps(dtype=torch.float32), 0.1),
+    "native backward": lambda: ops.native_dropout_backward(maps(), maps(dtype=torch.bool), 1.1),
+    "column slice": lambda: ops.dropout(empty(1024, 12288)[:, :4096], 0.1),
+    "in place": lambda: ops.dropout_(maps(), 0.1),
+    "alpha": lambda: ops.alpha_dropout(maps(dtype=torch.float16), 0.1),
+    "feature": lambda: ops.feature_dropout(maps(), 0.1),
+    "feature channels-last": lambda: ops.feature_dropout(channels_last(), 0.1),
+    "feature 7 x 7": lambda: ops.feature_dropout(maps(7), 0.1),
+    "portable": lambda: functional.dropout(maps(), 0.1),
+    "portable channels-last": lambda: functional.dropout(channels_last(), 0.1),
+    "drop_path": lambda: functional.drop_path(maps(), 0.1),
+    "bias and residual": lambda: fused(None),
+    "gelu": lambda: fused("gelu"),
+    "layer norm": lambda: norm("layer"),
+}
+OTHERS = {
+    "fp64": lambda: ops.alpha_dropout(maps(dtype=torch.float64), 0.1),
+    "odd length": lambda: ops.dropout(empty(100001), 0.1),
+    "misaligned": lambda: ops.dropout_(empty(100001)[1:], 0.1),
+    "64-bit indices": lambda: ops.dropout(empty(2**16, 2**15 + 8)[:, : 2**15], 0.1),
+    "portable odd length": lambda: functional.dropout(empty(100001), 0.1),
+    "portable transposed": lambda: functional.dropout(empty(65, 33).T, 0.1),
+    "keep_mask": lambda: functional.keep_mask((64, 64), 0.1, 1),
+    "exact gelu": lambda: fused("gelu", 1001, torch.float64),
+    "rms norm": lambda: norm("rms", 101, torch.float64),
+    **{name: lambda name=name: fused(name, dtype=torch.float32) for name in ACTIVATIONS if name != "gelu"},
+}
+
+
+def describe(case, launch, compiled):
+    functions = [launch.kernel, *[getattr(part, "value", None) for part in launch.geometry]]
+    names = [f"{each.fn.__module__}.{each.fn.__name__}" for each in functions if hasattr(each, "fn")]
+    stores = re.findall(r"st\.global\S*", compiled.asm.get("ptx", ""))
+    loads = re.findall(r"ld\.global\S*|cp\.async\.cg\S*", compiled.asm.get("ptx", ""))
+    wide = [any(".v4.b32" in each or "cp.async" in each for each in accesses) for accesses in (loads, stores)]
+    return {"case": case, "functions": names, "bytes": len(compiled.kernel), "wide": all(wide)}
+
+
+def compile_all(target, cases, report):
+    device.INTERPRETED = True  # for `is_served` alone: the other modules have read it already
+    for case, run in cases.items():
+        Launch.__call__ = lambda launch, tensors, scalars=(), case=case: report(
+            case, launch, launch.compile(tensors, scalars, target=TARGETS[target])
+        )
+        run()
+
+
+if __name__ == "__main__":
+    compile_all(
+        sys.argv[1], FAST | OTHERS, lambda *compiled: print(json.dumps(describe(*compiled)), flush=True)
+    )
