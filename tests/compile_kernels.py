@@ -44,9 +44,7 @@ def fused(activation, width=4096, dtype=torch.bfloat16):
     def function(input, bias, residual):
         return functional.fused_dropout(input, 0.1, bias=bias, activation=activation, residual=residual)
 
-    with_backward(
-        function, empty(2048, width, dtype=dtype), empty(width, dtype=dtype), empty(2048, width, dtype=dtype)
-    )
+    with_backward(function, empty(2048, width, dtype=dtype), empty(width, dtype=dtype), empty(2048, width, dtype=dtype))
 
 
 def norm(kind, width=4096, dtype=torch.bfloat16):
@@ -89,7 +87,7 @@ OTHERS = {
 
 
 def describe(case, launch, compiled):
-    functions = [launch.kernel, *[getattr(part, "value", None) for part in launch.geometry]]
+    functions = [launch.kernel, *[getattr(launch.geometry[0], "keep", None)]]
     names = [f"{each.fn.__module__}.{each.fn.__name__}" for each in functions if hasattr(each, "fn")]
     stores = re.findall(r"st\.global\S*", compiled.asm.get("ptx", ""))
     loads = re.findall(r"ld\.global\S*|cp\.async\.cg\S*", compiled.asm.get("ptx", ""))
@@ -107,6 +105,4 @@ def compile_all(target, cases, report):
 
 
 if __name__ == "__main__":
-    compile_all(
-        sys.argv[1], FAST | OTHERS, lambda *compiled: print(json.dumps(describe(*compiled)), flush=True)
-    )
+    compile_all(sys.argv[1], FAST | OTHERS, lambda *compiled: print(json.dumps(describe(*compiled)), flush=True))

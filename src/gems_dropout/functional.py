@@ -67,11 +67,7 @@ def _drop(
     output = shards.join(DROPOUT(shards.local(input), *settings))
     if inplace:
         return input.copy_(output)
-    if (
-        not torch.compiler.is_compiling()
-        and (scope := recompute.active.scope)
-        and is_plain_eager(input, output)
-    ):
+    if not torch.compiler.is_compiling() and (scope := recompute.active.scope) and is_plain_eager(input, output):
         scope.offer(output, input, lambda output, input: fill(output, input, *settings))
     return output
 
@@ -154,9 +150,7 @@ def drop_path(
     return _drop(input, p, training, False, form, list(range(1, input.dim())), key, generator)
 
 
-def keep_mask(
-    shape: Sequence[int], p: float, key: Key, *, device: torch.device | str | None = None
-) -> torch.Tensor:
+def keep_mask(shape: Sequence[int], p: float, key: Key, *, device: torch.device | str | None = None) -> torch.Tensor:
     """The bool mask that `key` gives, True where kept. By default it is made where a tensor key lies."""
     arguments.check_probability(p)
     arguments.check_shape(shape)
@@ -166,9 +160,7 @@ def keep_mask(
     return KEEP_MASK(key_tensor(key, torch.device(device)), list(shape), float(p), row_major(shape), 0)
 
 
-def _row_mask(
-    shards: Whole, p: float, training: bool, key: Key | None, generator: torch.Generator | None
-) -> tuple:
+def _row_mask(shards: Whole, p: float, training: bool, key: Key | None, generator: torch.Generator | None) -> tuple:
     strides = row_major(shards.input.shape)
     is_dropping = training and p != 0 and shards.input.numel() != 0
     return _own_key(shards, key, generator) if is_dropping else None, float(p), strides, shards.start(strides)
@@ -199,9 +191,7 @@ def fused_dropout(
         arguments.check_choice("activation", activation, ACTIVATIONS)
     shards = shards_of(input)
     tensors = shards.local(input), shards.local_parameter(bias), shards.local(residual)
-    return shards.join(
-        FUSED_DROPOUT(*tensors, activation or "", *_row_mask(shards, p, training, key, generator))
-    )
+    return shards.join(FUSED_DROPOUT(*tensors, activation or "", *_row_mask(shards, p, training, key, generator)))
 
 
 def dropout_add_norm(

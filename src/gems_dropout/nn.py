@@ -43,18 +43,14 @@ class _DropIn(_Keyed):
 
     inplace: bool
 
-    def __init__(
-        self, p: float = 0.5, inplace: bool = False, *, generator: torch.Generator | None = None
-    ) -> None:
+    def __init__(self, p: float = 0.5, inplace: bool = False, *, generator: torch.Generator | None = None) -> None:
         arguments.check_probability(p)
         super().__init__(p, inplace)
         self.generator = generator
 
     def _drop_channels(self, input: torch.Tensor, key: Key | None, *, batched: bool) -> torch.Tensor:
         if batched:
-            return functional.feature_dropout(
-                input, self.p, self.training, self.inplace, **self._randomness(key)
-            )
+            return functional.feature_dropout(input, self.p, self.training, self.inplace, **self._randomness(key))
         shared = tuple(range(1, input.dim()))
         return functional.dropout(
             input, self.p, self.training, self.inplace, shared_dims=shared, **self._randomness(key)
@@ -76,9 +72,7 @@ class Dropout1d(_DropIn, torch.nn.Dropout1d):
 class Dropout2d(_DropIn, torch.nn.Dropout2d):
     def forward(self, input: torch.Tensor, *, key: Key | None = None) -> torch.Tensor:
         if input.dim() != 4 and not torch.compiler.is_compiling():
-            warnings.warn(
-                f"Dropout2d reads a {input.dim()}-D input as (samples, channels, ...)", stacklevel=1
-            )
+            warnings.warn(f"Dropout2d reads a {input.dim()}-D input as (samples, channels, ...)", stacklevel=1)
         return self._drop_channels(input, key, batched=True)
 
 
@@ -108,9 +102,7 @@ class _Standalone(_Keyed):
 class DropPath(_Standalone):
     """Stochastic depth: drops whole samples."""
 
-    def __init__(
-        self, p: float = 0.0, scale_by_keep: bool = True, *, generator: torch.Generator | None = None
-    ) -> None:
+    def __init__(self, p: float = 0.0, scale_by_keep: bool = True, *, generator: torch.Generator | None = None) -> None:
         super().__init__(p, generator)
         self.scale_by_keep = scale_by_keep
 
@@ -141,9 +133,7 @@ class FusedDropoutBias(_Standalone):
         super().__init__(p, generator)
         self.activation = activation
         self.bias = (
-            None
-            if bias_shape is None
-            else torch.nn.Parameter(torch.zeros(bias_shape, device=device, dtype=dtype))
+            None if bias_shape is None else torch.nn.Parameter(torch.zeros(bias_shape, device=device, dtype=dtype))
         )
 
     def reset_parameters(self) -> None:
@@ -231,8 +221,7 @@ class DropoutAddNorm(_Standalone):
 
 
 _REPLACEMENTS: dict[type, type] = {
-    ours.__bases__[-1]: ours
-    for ours in (Dropout, Dropout1d, Dropout2d, Dropout3d, AlphaDropout, FeatureAlphaDropout)
+    ours.__bases__[-1]: ours for ours in (Dropout, Dropout1d, Dropout2d, Dropout3d, AlphaDropout, FeatureAlphaDropout)
 }
 
 # The last four apply dropout by their own flag, or skip their dropout modules in eval.
@@ -257,9 +246,7 @@ def convert(model: Model) -> Model:
 @contextlib.contextmanager
 def mc_dropout(model: Model) -> Iterator[Model]:
     """Keep dropout active within the block, for Monte Carlo estimates. Batch norm stays as it is."""
-    flags = {
-        module: module.training for module in model.modules() if isinstance(module, _MODULES_WITH_DROPOUT)
-    }
+    flags = {module: module.training for module in model.modules() if isinstance(module, _MODULES_WITH_DROPOUT)}
     try:
         for module in flags:
             module.training = True

@@ -92,8 +92,7 @@ class _StandIn:
             return self._output
         if recipe.input_watch.changed:
             raise _modified(
-                "a dropout's input, which recompute_outputs() kept to rebuild its output",
-                recipe.input_view.shape,
+                "a dropout's input, which recompute_outputs() kept to rebuild its output", recipe.input_view.shape
             )
         storage = recipe.output_storage()
         if storage is None:
@@ -137,9 +136,7 @@ class _Scope:
         self._undecided = [ref for ref in self._undecided if (stand_in := ref()) and stand_in.settle()]
 
     def _stand_in_for(self, tensor: torch.Tensor) -> _StandIn | None:
-        recipe = (
-            self._recipes.get(tensor.untyped_storage()) if torch_private.is_plain_tensor(tensor) else None
-        )
+        recipe = self._recipes.get(tensor.untyped_storage()) if torch_private.is_plain_tensor(tensor) else None
         if recipe is None or recipe.output_watch.changed or recipe.input_watch.changed:
             return None
         stand_in = recipe.stand_in()
@@ -169,9 +166,7 @@ class _Scope:
             return self._outer[1](packed)
         tensor, saved_version = packed
         if version(tensor) != saved_version:  # Hooks switch off autograd's own check.
-            raise _modified(
-                f"a tensor saved at version {saved_version} and now at {version(tensor)}", tensor.shape
-            )
+            raise _modified(f"a tensor saved at version {saved_version} and now at {version(tensor)}", tensor.shape)
         return tensor
 
 

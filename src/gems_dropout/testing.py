@@ -19,9 +19,7 @@ def emulate_cuda(
     The defaults describe an H100. The yielded object's `offset` advances as that generator's would.
     """
     if not INTERPRETED:
-        raise RuntimeError(
-            "emulate_cuda needs the interpreter: set TRITON_INTERPRET=1 before Triton is imported"
-        )
+        raise RuntimeError("emulate_cuda needs the interpreter: set TRITON_INTERPRET=1 before Triton is imported")
     if not 0 <= offset < 2**64 or offset % 4:
         raise ValueError(f"offset must be a multiple of 4 in [0, 2^64), but got {offset}")
     if multiprocessors < 1 or threads_per_multiprocessor < STOCK_BLOCK_THREADS:

@@ -27,9 +27,7 @@ def argument_check(op: Op) -> ArgumentCheck:
             return reasons.NOTHING_TO_DRAW
         if input.dtype not in FLOAT_TYPES or (least_rank and input.dim() < least_rank):
             return reasons.UNSUPPORTED
-        if is_inplace and (
-            torch_private.autograd_refuses_writing(input) or may_overlap(input.shape, input.stride())
-        ):
+        if is_inplace and (torch_private.autograd_refuses_writing(input) or may_overlap(input.shape, input.stride())):
             return reasons.UNWRITABLE
         return None
 
@@ -40,9 +38,7 @@ def argument_check(op: Op) -> ArgumentCheck:
 
     def legacy(input: torch.Tensor, keep: float, generator: torch.Generator | None = None) -> str | None:
         is_foreign = generator is not None and generator.device.type != input.device.type
-        return (
-            reasons.UNSUPPORTED if is_foreign or not 0 < keep <= 1 or input.dtype not in FLOAT_TYPES else None
-        )
+        return reasons.UNSUPPORTED if is_foreign or not 0 < keep <= 1 or input.dtype not in FLOAT_TYPES else None
 
     def masked(input: torch.Tensor, mask: torch.Tensor, scale: float) -> str | None:
         fits = mask.dtype == mask_type and mask.device == input.device and broadcasts(mask, input)

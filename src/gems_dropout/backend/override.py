@@ -51,9 +51,7 @@ class Override:
         self.min_elements = 0
         self.recorders: tuple[Recorder, ...] = ()
         # A composite op overridden at the backend key alone loses its gradient, so that key comes last and goes first.
-        self._keys = (
-            ("Autograd" + DISPATCH_KEY, DISPATCH_KEY) if op.family is Family.REPLAYED else (DISPATCH_KEY,)
-        )
+        self._keys = ("Autograd" + DISPATCH_KEY, DISPATCH_KEY) if op.family is Family.REPLAYED else (DISPATCH_KEY,)
         self._libraries: dict[str, torch.library.Library] = {}
 
     def check_available(self) -> None:

@@ -21,9 +21,7 @@ class Recorder:
         if not (self._once and op in self._seen):
             self._seen.add(op)
             message = f"GEMS {op.upper()}"
-            self._handler.handle(
-                logging.LogRecord(f"gems_dropout.ops.{op}", logging.DEBUG, "", 0, message, (), None)
-            )
+            self._handler.handle(logging.LogRecord(f"gems_dropout.ops.{op}", logging.DEBUG, "", 0, message, (), None))
 
     def close(self) -> None:
         self._handler.close()

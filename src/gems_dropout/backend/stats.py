@@ -18,9 +18,7 @@ counters = {name: OpStats(stock_calls=collections.defaultdict(int)) for name in 
 
 def stats() -> dict[str, OpStats]:
     """A snapshot, by aten name, of every op's calls since the start or the last `reset_stats()`."""
-    return {
-        name: dataclasses.replace(live, stock_calls=dict(live.stock_calls)) for name, live in counters.items()
-    }
+    return {name: dataclasses.replace(live, stock_calls=dict(live.stock_calls)) for name, live in counters.items()}
 
 
 def reset_stats() -> None:
@@ -34,8 +32,6 @@ def stats_table() -> str:
     for name, op in stats().items():
         if op.triton_calls or op.stock_calls:
             reasons = "; ".join(f"{reason} ({count})" for reason, count in op.stock_calls.items())
-            counts = (
-                f"{op.triton_calls:>8}{sum(op.stock_calls.values()):>8}{op.bytes_not_saved / 2**20:>15.1f}"
-            )
+            counts = f"{op.triton_calls:>8}{sum(op.stock_calls.values()):>8}{op.bytes_not_saved / 2**20:>15.1f}"
             lines.append(f"{name:<24}{counts}  {reasons}".rstrip())
     return "\n".join(lines if len(lines) > 1 else [*lines, "(no dropout call reached the backend)"])

@@ -25,12 +25,8 @@ class _Request:
     min_elements: int | None = None
 
     def __post_init__(self) -> None:
-        if self.min_elements is not None and (
-            not isinstance(self.min_elements, int) or self.min_elements < 0
-        ):
-            raise ValueError(
-                f"min_elements must be None or a non-negative int, but got {self.min_elements!r}"
-            )
+        if self.min_elements is not None and (not isinstance(self.min_elements, int) or self.min_elements < 0):
+            raise ValueError(f"min_elements must be None or a non-negative int, but got {self.min_elements!r}")
 
     def start_recording(self) -> Recorder | None:
         return Recorder(self.path, self.once) if self.record else None

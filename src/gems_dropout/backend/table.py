@@ -67,9 +67,7 @@ def select(argument: str, names: Iterable[str] | None) -> frozenset[str]:
     """The ops that a user's `include`, `exclude` or `unused` names."""
     chosen = {names} if isinstance(names, str) else set(names or ())
     if unknown := chosen - OPS.keys():
-        raise ValueError(
-            f"unknown op in {argument}: {sorted(map(str, unknown))}. The valid names are {', '.join(OPS)}"
-        )
+        raise ValueError(f"unknown op in {argument}: {sorted(map(str, unknown))}. The valid names are {', '.join(OPS)}")
     if "dropout" in chosen:
         chosen.add("native_dropout")  # FlagGems calls that op "dropout".
     return frozenset(chosen)

@@ -31,9 +31,7 @@ class _Sequence:
         if key is not None and (issued_under == seeding or torch_private.in_backward()):
             return key
         if torch_private.in_backward() and torch.is_grad_enabled():
-            raise RuntimeError(
-                "the key that this recomputed DTensor dropout drew is no longer known: pass key="
-            )
+            raise RuntimeError("the key that this recomputed DTensor dropout drew is no longer known: pass key=")
         if seeding != self._seeding:
             self._seeding, self._next_key = seeding, _first_ranks(token, groups, device)
         key, self._next_key = self._next_key, self._next_key + 1
@@ -58,9 +56,7 @@ def _agree(
     token: torch.Tensor, groups: str, device: torch.device, generator: torch.Generator | None = None
 ) -> torch.Tensor:
     if is_capturing(device):
-        raise RuntimeError(
-            "ranks agree on a drawn key on the host, which a graph would freeze: pass a tensor as key="
-        )
+        raise RuntimeError("ranks agree on a drawn key on the host, which a graph would freeze: pass a tensor as key=")
     sequence = _sequences.setdefault((groups, generator), _Sequence())
     _sequences.move_to_end((groups, generator))
     if len(_sequences) > REMEMBERED_SEQUENCES:

@@ -30,9 +30,7 @@ def check_floating(name: str, tensor: Any) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, but got {type(tensor).__name__}")
     if tensor.dtype not in FLOAT_TYPES:
-        raise TypeError(
-            f"{name} must be a floating-point tensor of 16, 32 or 64 bits, but got {tensor.dtype}"
-        )
+        raise TypeError(f"{name} must be a floating-point tensor of 16, 32 or 64 bits, but got {tensor.dtype}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a strided tensor, not a sparse or nested one")
 
@@ -76,9 +74,7 @@ def check_not_checkpointed() -> None:
 
 def check_inplace(input: Any) -> None:
     if is_distributed(input) and any(placement.is_partial() for placement in input.placements):
-        raise ValueError(
-            "input has a partial placement, which cannot be reduced in place: pass inplace=False"
-        )
+        raise ValueError("input has a partial placement, which cannot be reduced in place: pass inplace=False")
     if not torch.compiler.is_compiling():
         check_writable(input)
         if torch_private.autograd_refuses_writing(input):

@@ -34,9 +34,7 @@ def _arithmetic(form: str, p: float, dtype: torch.dtype) -> Scale | Alpha:
         return Scale(scale)
     if form != ALPHA:
         raise ValueError(f"unknown form of dropout: {form!r}")
-    return Alpha(
-        scale, SELU_SATURATION * scale * p, SELU_SATURATION * scale * (p - 1), arithmetic_type(dtype)
-    )
+    return Alpha(scale, SELU_SATURATION * scale * p, SELU_SATURATION * scale * (p - 1), arithmetic_type(dtype))
 
 
 def _formula(
@@ -71,9 +69,7 @@ def fill(
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, input: torch.Tensor, key: torch.Tensor, settings: tuple, inplace: bool
-    ) -> torch.Tensor:
+    def forward(ctx: Any, input: torch.Tensor, key: torch.Tensor, settings: tuple, inplace: bool) -> torch.Tensor:
         ctx.save_for_backward(key)
         ctx.settings = settings
         if not inplace:

@@ -56,9 +56,7 @@ def _fits_kernel(tensor: torch.Tensor) -> bool:
     return is_served(tensor) and tensor.numel() > 0 and tensor.shape[-1] <= kernels.MAX_ROW
 
 
-def _normalise(
-    total: torch.Tensor, eps: float, centred: bool
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _normalise(total: torch.Tensor, eps: float, centred: bool) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The normalised rows, their means and their inverse deviations."""
     mean = total.mean(-1, keepdim=True) if centred else total.new_zeros((*total.shape[:-1], 1))
     total = total - mean
@@ -110,11 +108,7 @@ def _backward_fake(*arguments: Any) -> Results:
     call = _Backward(*arguments)
     grad = call.grad
     grad_residual = empty_if(call.residual_dtype is not None, grad, call.residual_dtype or grad.dtype)
-    return (
-        empty_if(True, grad, grad.dtype),
-        grad_residual,
-        call.moments.new_empty((call.sums, grad.shape[-1])),
-    )
+    return (empty_if(True, grad, grad.dtype), grad_residual, call.moments.new_empty((call.sums, grad.shape[-1])))
 
 
 def _backward_formula(*arguments: Any) -> Results:

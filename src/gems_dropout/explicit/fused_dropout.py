@@ -19,17 +19,13 @@ def _fake(input: torch.Tensor, bias: Optional, residual: Optional, *_: Any) -> t
     return input.new_empty(input.shape, dtype=input.dtype if residual is None else residual.dtype)
 
 
-def _formula(
-    input: torch.Tensor, bias: Optional, residual: Optional, activation: str, *mask: Any
-) -> torch.Tensor:
+def _formula(input: torch.Tensor, bias: Optional, residual: Optional, activation: str, *mask: Any) -> torch.Tensor:
     hidden = wide_sum(input, bias)
     hidden = dropped(ACTIVATIONS[activation].value(hidden) if activation else hidden, *mask)
     return wide_sum(hidden, residual).to(input.dtype if residual is None else residual.dtype)
 
 
-def _run(
-    input: torch.Tensor, bias: Optional, residual: Optional, activation: str, *mask: Any
-) -> torch.Tensor:
+def _run(input: torch.Tensor, bias: Optional, residual: Optional, activation: str, *mask: Any) -> torch.Tensor:
     output = _fake(input, bias, residual)
     if is_served(input) and input.numel():
         kernels.forward(output, input, bias, residual, row_mask(*mask), activation)
@@ -41,13 +37,7 @@ def _run(
 
 
 def _backward_fake(
-    grad: torch.Tensor,
-    input: Optional,
-    bias: Optional,
-    activation: str,
-    dtype: torch.dtype,
-    sum_columns: bool,
-    *_: Any,
+    grad: torch.Tensor, input: Optional, bias: Optional, activation: str, dtype: torch.dtype, sum_columns: bool, *_: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
     return empty_if(True, grad, dtype), empty_if(sum_columns, grad, arithmetic_type(dtype), grad.shape[-1:])
 

@@ -19,9 +19,7 @@ def _fake(key: torch.Tensor, shape: Sequence[int], *_: Any) -> torch.Tensor:
     return key.new_empty(shape, dtype=torch.bool)
 
 
-def _run(
-    key: torch.Tensor, shape: Sequence[int], p: float, strides: Sequence[int], start: int
-) -> torch.Tensor:
+def _run(key: torch.Tensor, shape: Sequence[int], p: float, strides: Sequence[int], start: int) -> torch.Tensor:
     mask = _fake(key, shape)
     if p == 1 or mask.numel() == 0:
         return mask.zero_()
@@ -43,9 +41,7 @@ def _mask_for_each_key(info: Any, dims: tuple, keys: torch.Tensor, *rest: Any) -
     return torch.stack(masks) if masks else _fake(keys, (0, *rest[0])), 0
 
 
-def keep_for(
-    tensor: torch.Tensor, key: torch.Tensor, p: float, strides: Sequence[int], start: int
-) -> torch.Tensor:
+def keep_for(tensor: torch.Tensor, key: torch.Tensor, p: float, strides: Sequence[int], start: int) -> torch.Tensor:
     """The mask of `tensor`, with size 1 along shared dimensions."""
     shape = [1 if stride == 0 else size for size, stride in zip(tensor.shape, strides, strict=True)]
     return KEEP_MASK(key, shape, p, strides, start)

@@ -73,8 +73,4 @@ class Operator:
         assert self._formula and self._differentiate
         if torch_private.is_transformed():
             return self._formula(*arguments)
-        return (
-            self._differentiate(*arguments)
-            if self._needs_grad(arguments)
-            else self.below_autograd(*arguments)
-        )
+        return self._differentiate(*arguments) if self._needs_grad(arguments) else self.below_autograd(*arguments)

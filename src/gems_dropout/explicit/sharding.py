@@ -47,9 +47,7 @@ class Sharded(Whole):
         self.placements: list[Any] = [Replicate() if each.is_partial() else each for each in input.placements]
         for placement in self.placements:
             if type(placement) not in (Replicate, Shard):
-                raise ValueError(
-                    f"input has the placement {placement!r}; redistribute it to Shard or Replicate"
-                )
+                raise ValueError(f"input has the placement {placement!r}; redistribute it to Shard or Replicate")
             if whole_rows and placement.is_shard(input.dim() - 1):
                 raise ValueError("input is sharded on its last dimension, which the norm needs whole")
 
@@ -78,9 +76,7 @@ class Sharded(Whole):
         if parameter is None:
             return None
         if not is_distributed(parameter):
-            parameter = DTensor.from_local(
-                parameter, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False
-            )
+            parameter = DTensor.from_local(parameter, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
         last = self.input.dim() - 1
         placements = [Shard(0) if each.is_shard(last) else Replicate() for each in self.placements]
         grad_placements = [
@@ -97,16 +93,10 @@ class Sharded(Whole):
             strides = row_major(shape)
         else:
             strides = dense_strides(shape, memory_order(self.input.stride()))
-        return DTensor.from_local(
-            local, self.mesh, self.placements, run_check=False, shape=shape, stride=strides
-        )
+        return DTensor.from_local(local, self.mesh, self.placements, run_check=False, shape=shape, stride=strides)
 
     def _placed(self, tensor: Any, placements: Sequence[Any]) -> Any:
-        return (
-            tensor
-            if list(tensor.placements) == list(placements)
-            else tensor.redistribute(self.mesh, placements)
-        )
+        return tensor if list(tensor.placements) == list(placements) else tensor.redistribute(self.mesh, placements)
 
 
 def shards_of(input: torch.Tensor, *, whole_rows: bool = False) -> Whole:

@@ -61,9 +61,7 @@ def activate(x: tl.tensor, NAME: tl.constexpr, HALF_PRECISION: tl.constexpr) -> 
     elif NAME == "star_relu":
         value, slope = positive * positive * STAR_SCALE + STAR_SHIFT, positive * (2 * STAR_SCALE)
     elif NAME == "smelu":
-        slope = tl.where(
-            x <= -SMELU_BETA, 0, tl.where(x >= SMELU_BETA, one, (x + SMELU_BETA) * (0.5 / SMELU_BETA))
-        )
+        slope = tl.where(x <= -SMELU_BETA, 0, tl.where(x >= SMELU_BETA, one, (x + SMELU_BETA) * (0.5 / SMELU_BETA)))
         value = tl.where(x >= SMELU_BETA, x, slope * slope * SMELU_BETA)
     elif NAME == "gelu":
         cdf = _normal_cdf(x, HALF_PRECISION)
@@ -72,10 +70,7 @@ def activate(x: tl.tensor, NAME: tl.constexpr, HALF_PRECISION: tl.constexpr) -> 
         if NAME == "silu":
             inner, inner_slope = x, one
         else:
-            inner, inner_slope = (
-                x * (x * x * TANH_CUBIC + TANH_LINEAR),
-                x * x * (3 * TANH_CUBIC) + TANH_LINEAR,
-            )
+            inner, inner_slope = (x * (x * x * TANH_CUBIC + TANH_LINEAR), x * x * (3 * TANH_CUBIC) + TANH_LINEAR)
         gate = _over_one_plus_exp(one, inner, HALF_PRECISION)
         value, slope = _over_one_plus_exp(x, inner, HALF_PRECISION), gate * (1 + x * (1 - gate) * inner_slope)
     return value, slope
@@ -116,8 +111,7 @@ ACTIVATIONS = {
     "silu": PlainActivation(F.silu, _silu_slope),
     "squared_relu": PlainActivation(lambda x: x.relu().square(), lambda x: 2 * x.relu()),
     "star_relu": PlainActivation(
-        lambda x: x.relu().square() * STAR_SCALE.value + STAR_SHIFT.value,
-        lambda x: x.relu() * (2 * STAR_SCALE.value),
+        lambda x: x.relu().square() * STAR_SCALE.value + STAR_SHIFT.value, lambda x: x.relu() * (2 * STAR_SCALE.value)
     ),
     "smelu": PlainActivation(_smelu, _smelu_slope),
 }

@@ -11,7 +11,7 @@ from gems_dropout.ops import elementwise
 from gems_dropout.runtime.floats import choose, narrow, widen
 from gems_dropout.runtime.launch import TRITON_TYPES
 from gems_dropout.streams.mask import Mask, State
-from gems_dropout.tiling.vectors import Layout, load, store
+from gems_dropout.tiling.vectors import Layout, Route, load, store
 
 SELU_SATURATION = 1.7580993408473766
 
@@ -29,14 +29,14 @@ def alpha_kernel(
     scale: tl.tensor,
     kept_shift: tl.tensor,
     dropped_shift: tl.tensor,
-    DRAW: tl.constexpr,
-    walk: tl.tuple,
+    route: Route,
     output_layout: Layout,
     input_layout: Layout,
     PRODUCT_TYPE: tl.constexpr,
 ) -> None:
-    tile, keep = DRAW(source_ptr, state, walk)
+    tile = route.tile(route.geometry)
     value = load(input_ptr, tile, input_layout)
+    keep = route.keep(source_ptr, state, route.geometry)
     product = widen(narrow(value * choose(keep, scale, 0.0, value.dtype), PRODUCT_TYPE))
     store(output_ptr, tile, output_layout, product + choose(keep, kept_shift, dropped_shift, value.dtype))
 
@@ -49,6 +49,4 @@ class Alpha(NamedTuple):
 
     def apply(self, mask: Mask, output: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
         scalars = (self.scale, self.kept_shift, self.dropped_shift)
-        return elementwise.run(
-            alpha_kernel, mask, output, input, scalars, constants=(TRITON_TYPES[self.product_type],)
-        )
+        return elementwise.run(alpha_kernel, mask, output, input, scalars, constants=(TRITON_TYPES[self.product_type],))

@@ -20,17 +20,13 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
             "(TRITON_INTERPRET=1 selects the CPU)"
         )
     if not is_plain_tensor(tensor):
-        raise RuntimeError(
-            f"{name} must be an ordinary strided tensor, not a subclass, sparse, nested or negated one"
-        )
+        raise RuntimeError(f"{name} must be an ordinary strided tensor, not a subclass, sparse, nested or negated one")
 
 
 def check_input(name: str, tensor: torch.Tensor) -> None:
     check_memory(name, tensor)
     if tensor.dtype not in FLOAT_TYPES:
-        raise RuntimeError(
-            f"{name} must be a floating-point tensor of 16, 32 or 64 bits, but got {tensor.dtype}"
-        )
+        raise RuntimeError(f"{name} must be a floating-point tensor of 16, 32 or 64 bits, but got {tensor.dtype}")
 
 
 def check_writable(input: torch.Tensor) -> None:
@@ -40,9 +36,7 @@ def check_writable(input: torch.Tensor) -> None:
             "location. Clone input first."
         )
     if input.is_inference() and not torch.is_inference_mode_enabled():
-        raise RuntimeError(
-            "input is an inference tensor, which cannot be changed in place outside inference mode"
-        )
+        raise RuntimeError("input is an inference tensor, which cannot be changed in place outside inference mode")
 
 
 def broadcasts(mask: torch.Tensor, to: torch.Tensor) -> bool:

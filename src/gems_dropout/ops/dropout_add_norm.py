@@ -172,9 +172,7 @@ def _plan(kernel: object, operands: Operands, tuning: Tuning, constants: tuple) 
 def _stages(tuning: Tuning, *loaded: Optional) -> int:
     """One more than the tiles to prefetch into shared memory, of which half is left for other programs."""
     tensors = [tensor for tensor in loaded if tensor is not None]
-    tile = max(whole_row(tensors[0].shape[-1]), tuning.least_tile) * sum(
-        each.element_size() for each in tensors
-    )
+    tile = max(whole_row(tensors[0].shape[-1]), tuning.least_tile) * sum(each.element_size() for each in tensors)
     return 1 + min(tuning.prefetched_tiles, shared_memory_bytes(tensors[0].device) // 2 // tile)
 
 
@@ -196,10 +194,7 @@ def forward(
     """Fill `results`: the output, the sum before the norm, and each row's mean and inverse deviation."""
     launch, _ = _plan(dropout_add_norm_kernel, Operands.of(mask, input, residual), FORWARD, (centred,))
     per_column = [packed(parameter, input.shape[-1]) for parameter in parameters]
-    launch(
-        (*results, input, residual, *per_column, mask.key),
-        (state_for(mask.p), inverse_keep(mask.p), float(eps)),
-    )
+    launch((*results, input, residual, *per_column, mask.key), (state_for(mask.p), inverse_keep(mask.p), float(eps)))
 
 
 def backward(
@@ -218,13 +213,6 @@ def backward(
         dropout_add_norm_backward_kernel, Operands.of(mask, grad, grad_total, total), BACKWARD, constants
     )
     partial_sums = moments.new_empty((sums, rows.groups, grad.shape[-1]))
-    inputs = (
-        grad,
-        grad_total,
-        total,
-        packed(moments, 2 * rows.total),
-        packed(weight, grad.shape[-1]),
-        mask.key,
-    )
+    inputs = (grad, grad_total, total, packed(moments, 2 * rows.total), packed(weight, grad.shape[-1]), mask.key)
     launch((*results, partial_sums, *inputs), (state_for(mask.p), inverse_keep(mask.p)))
     return partial_sums.sum(1)

@@ -1,6 +1,6 @@
 """Launches an elementwise kernel along the walk that suits its mask and its tensors.
 
-Such a kernel takes `(output_ptr, ..., source_ptr, state, scalars..., DRAW, walk, output_layout, input_layout)`.
+Such a kernel takes `(output_ptr, ..., source_ptr, state, scalars..., route, output_layout, input_layout)`.
 """
 
 import functools
@@ -16,7 +16,7 @@ from gems_dropout.streams.mask import Mask, Pattern, State
 from gems_dropout.streams.stored import StoredPattern, stored_mask
 from gems_dropout.tiling.indexing import index_type
 from gems_dropout.tiling.strides import Ints, extent, memory_order, runs_of
-from gems_dropout.tiling.vectors import MAX_WIDTH, Layout, Space, layout, store
+from gems_dropout.tiling.vectors import MAX_WIDTH, Layout, Route, Space, layout, store
 
 
 @functools.lru_cache(maxsize=4096)
@@ -28,20 +28,12 @@ def _plan(
     width = math.gcd(min(ALIGNMENT // itemsize, MAX_WIDTH), count)
     runs = runs_of(shape, pattern.strides, order)
     one_draw_per_vector = runs[0].stride == 0 and runs[0].size % width == 0
-    if (
-        any(run.stride == 0 for run in runs)
-        and not one_draw_per_vector
-        and type(pattern) is not StoredPattern
-    ):
+    if any(run.stride == 0 for run in runs) and not one_draw_per_vector and type(pattern) is not StoredPattern:
         return None
-    reach = [
-        count,
-        pattern.start + extent(shape, pattern.strides),
-        *(extent(shape, each) for each in strides),
-    ]
+    reach = [count, pattern.start + extent(shape, pattern.strides), *(extent(shape, each) for each in strides)]
     walk = pattern.walk(Space(shape, order, width, index_type(*reach)))
     layouts = [layout(shape, each, walk.order, walk.width) for each in strides]
-    geometry = (tl.constexpr(walk.draw), walk.geometry, *layouts, *map(tl.constexpr, constants))
+    geometry = (walk.route, *layouts, *map(tl.constexpr, constants))
     return Launch(kernel, walk.grid, geometry)
 
 
@@ -59,38 +51,24 @@ def run(
     shape = output.shape
     if 0 in shape:
         return output
-    launch = _plan(
-        kernel, mask.pattern, shape, output.element_size(), (output.stride(), input.stride()), constants
-    )
+    launch = _plan(kernel, mask.pattern, shape, output.element_size(), (output.stride(), input.stride()), constants)
     if launch is None:
         sizes = [size if stride else 1 for size, stride in zip(shape, mask.pattern.strides, strict=True)]
         table = write_mask(mask, torch.empty(sizes, dtype=torch.bool, device=output.device))
-        return run(
-            kernel, stored_mask(table, shape), output, input, scalars, extra=extra, constants=constants
-        )
+        return run(kernel, stored_mask(table, shape), output, input, scalars, extra=extra, constants=constants)
     launch((output, *extra, input, mask.source), (mask.state, *scalars))
     return output
 
 
 @triton.jit
-def mask_kernel(
-    output_ptr: tl.tensor,
-    source_ptr: tl.tensor,
-    state: State,
-    DRAW: tl.constexpr,
-    walk: tl.tuple,
-    place: Layout,
-) -> None:
-    tile, keep = DRAW(source_ptr, state, walk)
-    store(output_ptr, tile, place, keep)
+def mask_kernel(output_ptr: tl.tensor, source_ptr: tl.tensor, state: State, route: Route, place: Layout) -> None:
+    store(output_ptr, route.tile(route.geometry), place, route.keep(source_ptr, state, route.geometry))
 
 
 def write_mask(mask: Mask, output: torch.Tensor) -> torch.Tensor:
     """Write the mask itself into a bool tensor, which has size 1 along any shared dimension."""
     launch = _plan(mask_kernel, mask.pattern, output.shape, 1, (output.stride(),), ())
     if launch is None:
-        raise ValueError(
-            f"a mask of shape {tuple(output.shape)} must have size 1 along its shared dimensions"
-        )
+        raise ValueError(f"a mask of shape {tuple(output.shape)} must have size 1 along its shared dimensions")
     launch((output, mask.source), (mask.state,))
     return output

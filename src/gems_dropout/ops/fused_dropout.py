@@ -107,33 +107,19 @@ def _columns(width: int, vector: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(
-    kernel: object, operands: Operands, activation: str, vectors: int, sharing: int
-) -> tuple[Launch, Rows]:
+def _plan(kernel: object, operands: Operands, activation: str, vectors: int, sharing: int) -> tuple[Launch, Rows]:
     vector = ALIGNMENT // operands.itemsize
-    columns, programs = (
-        _columns(operands.shape[-1], vector),
-        sharing * capacity(operands.device).multiprocessors,
-    )
-    rows = split_rows(
-        operands.shape, columns, vectors * vector * PROGRAM_THREADS, operands.index_type(), programs
-    )
+    columns, programs = (_columns(operands.shape[-1], vector), sharing * capacity(operands.device).multiprocessors)
+    rows = split_rows(operands.shape, columns, vectors * vector * PROGRAM_THREADS, operands.index_type(), programs)
     geometry = (rows, *operands.geometry(), tl.constexpr(activation))
     # Without an activation, unfused products make the result equal the plain operations' bit for bit.
     return Launch(kernel, rows.grid, geometry, fuse_products=bool(activation)), rows
 
 
 def forward(
-    output: torch.Tensor,
-    input: torch.Tensor,
-    bias: Optional,
-    residual: Optional,
-    mask: RowMask,
-    activation: str,
+    output: torch.Tensor, input: torch.Tensor, bias: Optional, residual: Optional, mask: RowMask, activation: str
 ) -> None:
-    launch, _ = _plan(
-        fused_dropout_kernel, Operands.of(mask, input, residual), activation, FORWARD_VECTORS, 0
-    )
+    launch, _ = _plan(fused_dropout_kernel, Operands.of(mask, input, residual), activation, FORWARD_VECTORS, 0)
     tensors = (output, input, packed(bias, input.shape[-1]), residual, mask.key)
     launch(tensors, (state_for(mask.p), inverse_keep(mask.p)))
 
@@ -152,8 +138,5 @@ def backward(
     sharing = BACKWARD_PROGRAMS if sum_columns else 0
     launch, rows = _plan(fused_dropout_backward_kernel, operands, activation, BACKWARD_VECTORS, sharing)
     sums = grad.new_empty((rows.groups, width), dtype=arithmetic_type(grad.dtype)) if sum_columns else None
-    launch(
-        (grad_input, sums, grad, input, packed(bias, width), mask.key),
-        (state_for(mask.p), inverse_keep(mask.p)),
-    )
+    launch((grad_input, sums, grad, input, packed(bias, width), mask.key), (state_for(mask.p), inverse_keep(mask.p)))
     return None if sums is None else sums.sum(0)

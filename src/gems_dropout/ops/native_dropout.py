@@ -10,7 +10,7 @@ from gems_dropout.ops.dropout import forward_scale
 from gems_dropout.runtime.floats import choose
 from gems_dropout.streams.mask import State
 from gems_dropout.streams.stock import Revision, draw_fused
-from gems_dropout.tiling.vectors import Layout, load, store
+from gems_dropout.tiling.vectors import Layout, Route, load, store
 
 
 @triton.jit
@@ -21,13 +21,13 @@ def native_dropout_kernel(
     source_ptr: tl.tensor,
     state: State,
     scale: tl.tensor,
-    DRAW: tl.constexpr,
-    walk: tl.tuple,
+    route: Route,
     output_layout: Layout,
     input_layout: Layout,
 ) -> None:
-    tile, keep = DRAW(source_ptr, state, walk)
+    tile = route.tile(route.geometry)
     value = load(input_ptr, tile, input_layout)
+    keep = route.keep(source_ptr, state, route.geometry)
     store(output_ptr, tile, output_layout, value * choose(keep, scale, 0.0, value.dtype))
     store(mask_ptr, tile, output_layout, keep)
 

@@ -9,7 +9,7 @@ from gems_dropout.ops.arguments import broadcasts, check_input, check_memory
 from gems_dropout.streams.mask import State
 from gems_dropout.streams.stored import stored_mask
 from gems_dropout.tiling.strides import suggested_strides
-from gems_dropout.tiling.vectors import Layout, load, store
+from gems_dropout.tiling.vectors import Layout, Route, load, store
 
 
 @triton.jit
@@ -19,22 +19,20 @@ def masked_scale_kernel(
     mask_ptr: tl.tensor,
     state: State,
     scale: tl.tensor,
-    READ: tl.constexpr,
-    walk: tl.tuple,
+    route: Route,
     output_layout: Layout,
     input_layout: Layout,
 ) -> None:
-    tile, mask = READ(mask_ptr, state, walk)
+    tile = route.tile(route.geometry)
     value = load(input_ptr, tile, input_layout)
+    mask = route.keep(mask_ptr, state, route.geometry)
     # Stock multiplies by the byte itself, and a uint8 mask may hold more than 1.
     store(output_ptr, tile, output_layout, mask.to(value.dtype) * value * tl.full((), scale, value.dtype))
 
 
 def scale_by_mask(input: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
     output = input.new_empty_strided(input.shape, suggested_strides(input.shape, input.stride()))
-    return elementwise.run(
-        masked_scale_kernel, stored_mask(mask, input.shape), output, input, (float(scale),)
-    )
+    return elementwise.run(masked_scale_kernel, stored_mask(mask, input.shape), output, input, (float(scale),))
 
 
 def check_mask(mask: torch.Tensor, input: torch.Tensor) -> None:

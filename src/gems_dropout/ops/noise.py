@@ -44,17 +44,13 @@ class NoiseCall(NamedTuple):
         """Rebuild the noise that stock saves and multiply by it, which suits any gradient."""
         dtype, device = grad.dtype, grad.device
         with modes_suspended():
-            keep = write_mask(
-                self.mask, torch.empty_strided(self.shape, self.strides, dtype=torch.bool, device=device)
-            )
+            keep = write_mask(self.mask, torch.empty_strided(self.shape, self.strides, dtype=torch.bool, device=device))
             noise = torch.zeros_like(keep, dtype=dtype).masked_fill_(keep, self.arithmetic.scale)
         return grad * noise
 
     def _empty_product(self, tensor: torch.Tensor) -> torch.Tensor:
         shape = tensor.shape
-        return tensor.new_empty_strided(
-            shape, product_strides(shape, tensor.stride(), self.shape, self.strides)
-        )
+        return tensor.new_empty_strided(shape, product_strides(shape, tensor.stride(), self.shape, self.strides))
 
 
 class NoiseOp(NamedTuple):
@@ -66,15 +62,12 @@ class NoiseOp(NamedTuple):
     def is_drawn_at_once(self, input: torch.Tensor) -> bool:
         size = input.element_size()
         return (
-            input.numel() * size <= MAX_NOISE_BYTES
-            or math.prod(self.noise_layout(input)[0]) * size <= MAX_NOISE_BYTES
+            input.numel() * size <= MAX_NOISE_BYTES or math.prod(self.noise_layout(input)[0]) * size <= MAX_NOISE_BYTES
         )
 
     def draw(self, input: torch.Tensor, p: float) -> NoiseCall:
         shape, strides = self.noise_layout(input)
-        return NoiseCall(
-            draw_noise(input, shape, strides, 1 - p), self.arithmetic(p, input.dtype), shape, strides
-        )
+        return NoiseCall(draw_noise(input, shape, strides, 1 - p), self.arithmetic(p, input.dtype), shape, strides)
 
     def run(self, input: torch.Tensor, p: float, train: bool, *, inplace: bool) -> torch.Tensor:
         """The whole op with its checks and edges, outside autograd."""
@@ -88,9 +81,7 @@ class NoiseOp(NamedTuple):
             with torch.no_grad():
                 return input.mul_(0) if inplace else input * 0
         if not self.is_drawn_at_once(input):
-            raise RuntimeError(
-                "input needs more than 2 GiB of noise, for which stock's stream is not reproduced"
-            )
+            raise RuntimeError("input needs more than 2 GiB of noise, for which stock's stream is not reproduced")
         call = self.draw(input, p)
         if not inplace:
             return call.forward(input)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
+from gems_dropout.runtime.launch import ALIGNMENT
 from gems_dropout.streams.portable import PortablePattern
 from gems_dropout.tiling.indexing import index_type
 from gems_dropout.tiling.rows import row_layout
@@ -40,14 +41,12 @@ class Operands(NamedTuple):
         return cls(shape, first.element_size(), first.device, mask.pattern, strides)
 
     def index_type(self) -> tl.constexpr:
-        extents = [
-            extent(self.shape, strides) for strides in (self.pattern.strides, *self.strides) if strides
-        ]
+        extents = [extent(self.shape, strides) for strides in (self.pattern.strides, *self.strides) if strides]
         return index_type(math.prod(self.shape) + self.pattern.start + max(extents))
 
     def geometry(self) -> tuple:
         """The mask's positions, then each tensor's layout."""
-        return self.pattern.row_positions(self.shape), *(
+        return self.pattern.row_positions(self.shape, ALIGNMENT // self.itemsize), *(
             row_layout(self.shape, each) for each in self.strides
         )
 
@@ -57,7 +56,5 @@ def packed(parameter: Optional, size: int) -> Optional:
     if parameter is None:
         return None
     if parameter.numel() != size:
-        raise RuntimeError(
-            f"a fused kernel needs {size} values, but got a tensor of shape {tuple(parameter.shape)}"
-        )
+        raise RuntimeError(f"a fused kernel needs {size} values, but got a tensor of shape {tuple(parameter.shape)}")
     return parameter.contiguous()

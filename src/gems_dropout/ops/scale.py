@@ -9,7 +9,7 @@ import triton.language as tl
 from gems_dropout.ops import elementwise
 from gems_dropout.runtime.floats import choose
 from gems_dropout.streams.mask import Mask, State
-from gems_dropout.tiling.vectors import Layout, load, store
+from gems_dropout.tiling.vectors import Layout, Route, load, store
 
 
 @triton.jit
@@ -19,13 +19,13 @@ def scale_kernel(
     source_ptr: tl.tensor,
     state: State,
     scale: tl.tensor,
-    DRAW: tl.constexpr,
-    walk: tl.tuple,
+    route: Route,
     output_layout: Layout,
     input_layout: Layout,
 ) -> None:
-    tile, keep = DRAW(source_ptr, state, walk)
+    tile = route.tile(route.geometry)
     value = load(input_ptr, tile, input_layout)
+    keep = route.keep(source_ptr, state, route.geometry)
     # A product, not a select: a dropped inf must become NaN, as in stock.
     store(output_ptr, tile, output_layout, value * choose(keep, scale, 0.0, value.dtype))
 

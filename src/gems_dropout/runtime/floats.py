@@ -44,7 +44,7 @@ def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def choose(keep: tl.tensor, kept: tl.tensor, dropped: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """One of two scalars for each element. A bare `tl.where` would round them to fp32 in the interpreter."""
-    return tl.where(keep, tl.full((), kept, DTYPE), tl.full((), dropped, DTYPE))
+    return tl.where(keep.to(tl.int1), tl.full((), kept, DTYPE), tl.full((), dropped, DTYPE))
 
 
 @triton.jit

@@ -63,9 +63,7 @@ def _current_generator(device: torch.device) -> torch.Generator | EmulatedGenera
     return _substitute.generator or (emulated[-1] if emulated else default_generator(device))
 
 
-def reserve(
-    device: torch.device, increment: int, generator: torch.Generator | None = None
-) -> tuple[int, int]:
+def reserve(device: torch.device, increment: int, generator: torch.Generator | None = None) -> tuple[int, int]:
     """The seed and offset of `increment` words per thread, a multiple of 4, that no other call gets."""
     source = generator or _current_generator(device)
     if isinstance(source, torch.Generator) and device.type == "cpu":

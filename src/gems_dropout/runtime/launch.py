@@ -43,13 +43,7 @@ class Launch:
     """One kernel with its grid and geometry. Make it once per shape and call it many times."""
 
     def __init__(
-        self,
-        kernel: Any,
-        grid: tuple[int, int],
-        geometry: tuple,
-        *,
-        warps: int = 4,
-        fuse_products: bool = False,
+        self, kernel: Any, grid: tuple[int, int], geometry: tuple, *, warps: int = 4, fuse_products: bool = False
     ) -> None:
         self.kernel = kernel
         self.grid = grid
@@ -72,19 +66,13 @@ class Launch:
         kinds: list[tuple | None] = []
         for tensor in tensors:
             pointers.append(pointer := None if tensor is None else tensor.data_ptr())
-            kinds.append(
-                None if tensor is None else (tensor.get_device(), tensor.dtype, pointer % ALIGNMENT == 0)
-            )  # type: ignore[operator]
+            kinds.append(None if tensor is None else (tensor.get_device(), tensor.dtype, pointer % ALIGNMENT == 0))  # type: ignore[operator]
         start = self._starters.get(variant := tuple(kinds))
         if start is None:
             # Triton checks tensors, but not the bare addresses that it is given here.
             if len(devices := {tensor.device for tensor in tensors if tensor is not None}) > 1:
-                raise RuntimeError(
-                    f"a kernel's tensors must be on one device, but got {sorted(map(str, devices))}"
-                )
-            start = self._starters[variant] = triton_private.starter(
-                self.compile(tensors, scalars, device), self.grid
-            )
+                raise RuntimeError(f"a kernel's tensors must be on one device, but got {sorted(map(str, devices))}")
+            start = self._starters[variant] = triton_private.starter(self.compile(tensors, scalars, device), self.grid)
         start(torch_private.current_stream_handle(device), *pointers, *scalars, *self.geometry)
 
     def compile(self, tensors: Tensors, scalars: tuple, device: int | None = None, target: Any = None) -> Any:
@@ -96,24 +84,14 @@ class Launch:
         ]
         types += [_geometry_type(part, (at,), constants) for at, part in enumerate(self.geometry, len(types))]
         aligned = tuple(
-            at
-            for at, tensor in enumerate(tensors)
-            if tensor is not None and tensor.data_ptr() % ALIGNMENT == 0
+            at for at, tensor in enumerate(tensors) if tensor is not None and tensor.data_ptr() % ALIGNMENT == 0
         )
-        return _compile(
-            self.kernel, tuple(types), tuple(constants.items()), aligned, self.options, device, target
-        )
+        return _compile(self.kernel, tuple(types), tuple(constants.items()), aligned, self.options, device, target)
 
 
 @functools.cache
 def _compile(
-    kernel: Any,
-    types: tuple,
-    constants: tuple,
-    aligned: Path,
-    options: tuple,
-    device: int | None,
-    target: Any,
+    kernel: Any, types: tuple, constants: tuple, aligned: Path, options: tuple, device: int | None, target: Any
 ) -> Any:
     # `device` only keys the cache: a compiled kernel is loaded on one device.
     attributes = {(at,): [["tt.divisibility", ALIGNMENT]] for at in aligned}

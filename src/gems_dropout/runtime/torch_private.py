@@ -55,9 +55,7 @@ CAN_INSPECT_CALLS = all(
 
 def _unusual_keys() -> int:
     names = ["ADInplaceOrView", "BackendSelect"]
-    names += [
-        kind + backend for kind in ("", "Autograd", "Autocast") for backend in ("CPU", GPU_TYPE.upper())
-    ]
+    names += [kind + backend for kind in ("", "Autograd", "Autocast") for backend in ("CPU", GPU_TYPE.upper())]
     return ~functools.reduce(int.__or__, (_KeySet(getattr(_DispatchKey, name)).raw_repr() for name in names))
 
 
@@ -77,9 +75,7 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
 
 def is_plain_thread() -> bool:
     """False under a dispatch mode, a tracer, a `torch.func` transform or forward AD."""
-    return (
-        CAN_INSPECT_CALLS and not _thread_keys().raw_repr() & _UNUSUAL_KEYS and _forward_ad._current_level < 0
-    )
+    return CAN_INSPECT_CALLS and not _thread_keys().raw_repr() & _UNUSUAL_KEYS and _forward_ad._current_level < 0
 
 
 _transforms_active = _find("_C._are_functorch_transforms_active", lambda: True)
@@ -90,9 +86,7 @@ def is_transformed() -> bool:
     return _transforms_active() or getattr(_forward_ad, "_current_level", 0) >= 0
 
 
-_mode_guards = [
-    _find(f"_C.{name}", contextlib.nullcontext) for name in ("_DisableTorchDispatch", "_DisableFuncTorch")
-]
+_mode_guards = [_find(f"_C.{name}", contextlib.nullcontext) for name in ("_DisableTorchDispatch", "_DisableFuncTorch")]
 
 
 @contextlib.contextmanager
@@ -109,9 +103,7 @@ below_autograd = _find("_C._AutoDispatchBelowAutograd", torch.no_grad)
 # Autograd
 
 _graph_task = _find("_C._current_graph_task_id", lambda: -1)
-backward_retains_graph: Callable[[], bool] = _find(
-    "_C._autograd._get_current_graph_task_keep_graph", lambda: True
-)
+backward_retains_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 _storage_owners = _find("_C._storage_Use_Count")
 
 

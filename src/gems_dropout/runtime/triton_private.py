@@ -16,6 +16,4 @@ def starter(compiled: Any, grid: tuple[int, int]) -> Starter:
     except AttributeError:
         return lambda stream, *arguments: public(*arguments, stream=stream)
     # The three Nones are the profiling hooks and their metadata, which take half the public route's time.
-    return lambda stream, *arguments: run(
-        columns, rows, 1, stream, function, metadata, None, None, None, *arguments
-    )
+    return lambda stream, *arguments: run(columns, rows, 1, stream, function, metadata, None, None, None, *arguments)

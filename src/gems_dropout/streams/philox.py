@@ -32,15 +32,27 @@ def block(key: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple:
 
 @triton.jit
 def pick(words: tl.tuple, which: tl.tensor) -> tl.tensor:
-    """Word number `which` of each block. Where `which` is known per register, this compiles to nothing."""
+    """Word number `which` of each block."""
     odd = (which & 1) != 0
     return tl.where((which & 2) != 0, tl.where(odd, words[3], words[2]), tl.where(odd, words[1], words[0]))
 
 
 @triton.jit
-def in_order(words: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
-    """All the words, each block's four side by side."""
-    return tl.reshape(tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3])), SHAPE)
+def _joined(words: tl.tuple) -> tl.tensor:
+    """Two new last axes of size 2, which count the words in order."""
+    return tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3]))
+
+
+@triton.jit
+def along_vectors(words: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
+    """From blocks (n, a, b) to a x b vectors, each of which holds its n blocks' words in order."""
+    return tl.reshape(tl.permute(_joined(words), (1, 2, 0, 3, 4)), SHAPE)
+
+
+@triton.jit
+def across_vectors(words: tl.tuple) -> tl.tensor:
+    """From blocks (width, b) to 4 x b vectors, each of which holds one word of every lane's block."""
+    return tl.reshape(tl.permute(_joined(words), (2, 3, 1, 0)), (4 * words[0].shape[1], words[0].shape[0]))
 
 
 def plain_blocks(key: torch.Tensor, low: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,22 @@ from gems_dropout.streams.mask import Mask, State
 from gems_dropout.tiling.indexing import Divisor, Steps, divide, divisor, offset_of, steps
 from gems_dropout.tiling.rows import row_runs
 from gems_dropout.tiling.strides import Ints, Run, is_dense, memory_order, runs_of
-from gems_dropout.tiling.vectors import Layout, Space, Span, Walk, layout, locate, span, span_tile
+from gems_dropout.tiling.vectors import (
+    Layout,
+    Space,
+    Span,
+    Walk,
+    consecutive_walk,
+    lanes,
+    layout,
+    locate,
+    locate_lanes,
+    repeated_items,
+    route,
+    span,
+    span_items,
+    span_tile,
+)
 
 
 def threshold(p: float) -> int:
@@ -44,54 +59,61 @@ def _kept(key_ptr: tl.tensor, state: State, number: tl.tensor) -> tuple:
 
 
 @triton.jit
-def keep_at(key_ptr: tl.tensor, state: State, position: tl.tensor) -> tl.tensor:
+def _keep_at(key_ptr: tl.tensor, state: State, position: tl.tensor) -> tl.tensor:
     """The mask at any positions, at the price of a block for each."""
     return philox.pick(_kept(key_ptr, state, position >> 2), position)
 
 
 @triton.jit
-def keep_blocks(key_ptr: tl.tensor, state: State, number: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """The mask at the four positions of each block."""
-    return philox.in_order(_kept(key_ptr, state, number), SHAPE)
+def _keep_from(
+    key_ptr: tl.tensor, state: State, first: tl.tensor, SIZE: tl.constexpr, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """The mask at `SIZE` positions from each of `first`, a matrix of positions that start blocks."""
+    return philox.along_vectors(_kept(key_ptr, state, (first >> 2)[None, :, :] + lanes(SIZE // 4)[:, :, None]), SHAPE)
 
 
 class _Groups(NamedTuple):
+    vectors: Span
     groups: Span
     positions: Steps
     start: int
-    vectors: int
     size: tl.constexpr
     width: tl.constexpr
 
 
 @triton.jit
-def _draw_groups(key_ptr: tl.tensor, state: State, geometry: _Groups) -> tuple:
+def _draw_groups(key_ptr: tl.tensor, state: State, geometry: _Groups) -> tl.tensor:
     """Memory runs along the mask: a group of neighbours takes whole blocks."""
-    group, _ = span_tile(geometry.groups)
-    position = geometry.start + offset_of(group * geometry.size, geometry.positions)
-    number = (position >> 2) + tl.arange(0, geometry.size // 4)[None, None, :]
-    PARTS: tl.constexpr = geometry.size // geometry.width
-    SHAPE: tl.constexpr = (1, geometry.groups.block * PARTS, geometry.width)
-    index = tl.program_id(0).to(group.dtype) * SHAPE[1] + tl.arange(0, SHAPE[1])[None, :, None]
-    return (index, index < geometry.vectors), keep_blocks(key_ptr, state, number, SHAPE)
+    first = geometry.start + offset_of(span_items(geometry.groups)[None, :] * geometry.size, geometry.positions)
+    return _keep_from(key_ptr, state, first, geometry.size, (geometry.vectors.block, geometry.width))
 
 
 class _Across(NamedTuple):
-    vectors: Span
+    quartets: Span
     positions: Layout
     start: int
     gap: Divisor  # vectors between neighbours in the mask
 
 
 @triton.jit
-def _draw_across(key_ptr: tl.tensor, state: State, geometry: _Across) -> tuple:
-    """Memory runs across the mask, as in channels-last: four vectors share their elements' blocks."""
-    item, valid = span_tile(geometry.vectors)
-    outer, inner = divide(item, geometry.gap)
-    first = outer * 4 * geometry.gap.value + inner
-    word = tl.arange(0, 4)[:, None, None]
-    kept = _kept(key_ptr, state, (geometry.start + locate(first, geometry.positions)) >> 2)
-    return (first + word * geometry.gap.value, valid), philox.pick(kept, word)
+def _quartet_start(quartet: tl.tensor, geometry: _Across) -> tl.tensor:
+    outer, inner = divide(quartet, geometry.gap)
+    return outer * 4 * geometry.gap.value + inner
+
+
+@triton.jit
+def _quartet_tile(geometry: _Across) -> tuple:
+    quartet, word = repeated_items(geometry.quartets, 4)
+    index = _quartet_start(quartet, geometry) + word * geometry.gap.value
+    return index[:, None], (quartet < geometry.quartets.total)[:, None]
+
+
+@triton.jit
+def _draw_across(key_ptr: tl.tensor, state: State, geometry: _Across) -> tl.tensor:
+    """Memory runs across the mask, as in channels-last: a quartet of vectors shares its elements' blocks."""
+    first = _quartet_start(span_items(geometry.quartets)[None, :], geometry)
+    position = geometry.start + locate_lanes(first, lanes(geometry.positions.width), geometry.positions)
+    return philox.across_vectors(_kept(key_ptr, state, position >> 2))
 
 
 class _Elements(NamedTuple):
@@ -101,28 +123,26 @@ class _Elements(NamedTuple):
 
 
 @triton.jit
-def _draw_elements(key_ptr: tl.tensor, state: State, geometry: _Elements) -> tuple:
-    tile = span_tile(geometry.vectors)
-    return tile, keep_at(key_ptr, state, geometry.start + locate(tile[0], geometry.positions))
+def _draw_elements(key_ptr: tl.tensor, state: State, geometry: _Elements) -> tl.tensor:
+    return _keep_at(key_ptr, state, geometry.start + locate(span_tile(geometry.vectors)[0], geometry.positions))
 
 
 class RowPositions(NamedTuple):
     rows: Steps
     start: int
-    aligned: tl.constexpr  # Every row starts a block.
+    group: tl.constexpr  # how many neighbours a thread draws for; 1 unless every row starts a block
 
 
 @triton.jit
 def keep_rows(key_ptr: tl.tensor, state: State, tile: tl.tuple, positions: RowPositions) -> tl.tensor:
     """The mask of a row tile."""
     row, first_column, _, valid = tile
-    first = positions.start + offset_of(row, positions.rows) + first_column
-    if positions.aligned:
-        keep = keep_blocks(
-            key_ptr, state, (first >> 2) + tl.arange(0, valid.shape[1] // 4)[None, :], valid.shape
-        )
+    column = first_column + tl.arange(0, valid.shape[1] // positions.group)[None, :] * positions.group
+    first = positions.start + offset_of(row, positions.rows) + column
+    if positions.group > 1:
+        keep = _keep_from(key_ptr, state, first, positions.group, valid.shape)
     else:
-        keep = keep_at(key_ptr, state, first + tl.arange(0, valid.shape[1])[None, :])
+        keep = _keep_at(key_ptr, state, first)
     return keep
 
 
@@ -139,11 +159,13 @@ class PortablePattern(NamedTuple):
             return False
         return along[0].size % 4 == 0
 
-    def row_positions(self, shape: Ints) -> RowPositions:
+    def row_positions(self, shape: Ints, vector: int) -> RowPositions:
         """For a mask that shares no dimension."""
         runs = row_runs(shape, self.strides)
         aligned = self.start % 4 == 0 and all(run.stride % 4 == 0 for run in runs)
-        return RowPositions(steps(runs), self.start, tl.constexpr(aligned))
+        return RowPositions(
+            steps(runs), self.start, tl.constexpr(max(math.gcd(vector, shape[-1]), 4) if aligned else 1)
+        )
 
     def walk(self, space: Space) -> Walk:
         runs = runs_of(space.shape, self.strides, space.order)
@@ -153,24 +175,23 @@ class PortablePattern(NamedTuple):
             return self._walk_across(space, runs)
         vectors = span(space, space.count // space.width, space.width)
         geometry = _Elements(vectors, layout(space.shape, self.strides, space.order, space.width), self.start)
-        return Walk(_draw_elements, geometry, (vectors.programs, 1), space.order, space.width)
+        return consecutive_walk(space, _draw_elements, geometry)
 
     def _walk_groups(self, space: Space, runs: list[Run]) -> Walk:
         width = math.gcd(space.width, runs[0].size)
         size = max(width, 4)
         groups = span(space, triton.cdiv(space.count, size), size)
-        geometry = _Groups(
-            groups, steps(runs), self.start, space.count // width, *map(tl.constexpr, (size, width))
-        )
-        return Walk(_draw_groups, geometry, (groups.programs, 1), space.order, width)
+        vectors = Span(space.count // width, tl.constexpr(groups.block.value * size // width), space.index_type)
+        geometry = _Groups(vectors, groups, steps(runs), self.start, *map(tl.constexpr, (size, width)))
+        return consecutive_walk(space._replace(width=width), _draw_groups, geometry)
 
     def _walk_across(self, space: Space, runs: list[Run]) -> Walk:
         gap = math.prod(run.size for run in runs[: [run.stride for run in runs].index(1)])
         width = math.gcd(space.width, gap)
-        vectors = span(space, space.count // (4 * width), 4 * width, per_thread=1)
+        quartets = span(space, space.count // (4 * width), 4 * width, per_thread=1)
         positions = layout(space.shape, self.strides, space.order, width)
-        geometry = _Across(vectors, positions, self.start, divisor(gap // width))
-        return Walk(_draw_across, geometry, (vectors.programs, 1), space.order, width)
+        geometry = _Across(quartets, positions, self.start, divisor(gap // width))
+        return Walk(route(_quartet_tile, _draw_across, geometry), (quartets.programs, 1), space.order, width)
 
 
 def portable_mask(pattern: PortablePattern, p: float, key: torch.Tensor) -> Mask:

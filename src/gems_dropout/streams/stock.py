@@ -21,7 +21,21 @@ from gems_dropout.streams.mask import Mask, State
 from gems_dropout.tiling import vectors
 from gems_dropout.tiling.indexing import Divisor, divide, divisor
 from gems_dropout.tiling.strides import Ints, is_dense, memory_order, row_major
-from gems_dropout.tiling.vectors import Layout, Space, Span, Walk, layout, locate, span, span_tile
+from gems_dropout.tiling.vectors import (
+    Layout,
+    Space,
+    Span,
+    Walk,
+    consecutive_walk,
+    lanes,
+    layout,
+    locate,
+    repeated_items,
+    route,
+    span,
+    span_items,
+    span_tile,
+)
 
 STOCK_BLOCK_THREADS = 256
 STOCK_VECTOR_BYTES = 16
@@ -44,12 +58,16 @@ class _Visits(NamedTuple):
 
 
 @triton.jit
+def _threads_and_visits(geometry: _Visits) -> tuple:
+    thread, turn = repeated_items(geometry.threads, geometry.visits)
+    return thread, tl.program_id(1).to(thread.dtype) * geometry.visits + turn
+
+
+@triton.jit
 def _visit_tile(geometry: _Visits) -> tuple:
-    """This program's visits along the first axis and its threads along the second."""
-    thread, is_thread = span_tile(geometry.threads)
-    visit = tl.program_id(1).to(thread.dtype) * geometry.visits + tl.arange(0, geometry.visits)[:, None, None]
+    thread, visit = _threads_and_visits(geometry)
     index = visit * geometry.stride + thread
-    return visit, thread, (index, is_thread & (index < geometry.vectors))
+    return index[:, None], ((thread < geometry.threads.total) & (index < geometry.vectors))[:, None]
 
 
 @triton.jit
@@ -61,23 +79,19 @@ def _block(state: State, number: tl.tensor, thread: tl.tensor) -> tuple:
 
 
 @triton.jit
-def _draw_vectors(unused_ptr: tl.tensor, state: State, geometry: _Visits) -> tuple:
+def _draw_vectors(unused_ptr: tl.tensor, state: State, geometry: _Visits) -> tl.tensor:
     """The vector pattern, 4 or 8 wide: a vector takes whole blocks of one thread."""
-    visit, thread, tile = _visit_tile(geometry)
     BLOCKS: tl.constexpr = geometry.width // 4
-    words = _block(state, visit * BLOCKS + tl.arange(0, BLOCKS)[None, None, :], thread)
-    word = philox.in_order(words, (geometry.visits, geometry.threads.block, geometry.width))
-    return tile, word < state.threshold.to(tl.uint32)
+    thread, visit = _threads_and_visits(geometry)
+    words = _block(state, (visit[None, :] * BLOCKS + lanes(BLOCKS))[:, None, :], thread[None, None, :])
+    return philox.along_vectors(words, (thread.shape[0], geometry.width)) < state.threshold.to(tl.uint32)
 
 
 @triton.jit
-def _draw_spread(unused_ptr: tl.tensor, state: State, geometry: _Visits) -> tuple:
+def _draw_spread(unused_ptr: tl.tensor, state: State, geometry: _Visits) -> tl.tensor:
     """The spread pattern: a vector takes one word from each of its threads, and a block serves four visits."""
-    _, group, tile = _visit_tile(geometry)
-    words = _block(
-        state, tl.program_id(1), group * geometry.width + tl.arange(0, geometry.width)[None, None, :]
-    )
-    return tile, philox.pick(words, tl.arange(0, 4)[:, None, None]) < state.threshold.to(tl.uint32)
+    thread = span_items(geometry.threads)[None, :] * geometry.width + lanes(geometry.width)
+    return philox.across_vectors(_block(state, tl.program_id(1), thread)) < state.threshold.to(tl.uint32)
 
 
 class _Elements(NamedTuple):
@@ -90,10 +104,9 @@ class _Elements(NamedTuple):
 
 
 @triton.jit
-def _draw_elements(unused_ptr: tl.tensor, state: State, geometry: _Elements) -> tuple:
+def _draw_elements(unused_ptr: tl.tensor, state: State, geometry: _Elements) -> tl.tensor:
     """Any pattern in any order, at the price of a block for each position."""
-    tile = span_tile(geometry.vectors)
-    position = locate(tile[0], geometry.positions)
+    position = locate(span_tile(geometry.vectors)[0], geometry.positions)
     visit, thread = divide(position // geometry.width, geometry.threads)
     draw = visit * geometry.words_per_visit + (position & (geometry.width - 1))
     words = _block(state, draw >> 2, thread)
@@ -102,7 +115,7 @@ def _draw_elements(unused_ptr: tl.tensor, state: State, geometry: _Elements) -> 
         keep = bits < state.threshold.to(tl.uint64)
     else:
         keep = philox.pick(words, draw) < state.threshold.to(tl.uint32)
-    return tile, keep
+    return keep
 
 
 class StockPattern(NamedTuple):
@@ -115,9 +128,7 @@ class StockPattern(NamedTuple):
     start: int = 0
 
     def walk(self, space: Space) -> Walk:
-        is_shared = any(
-            size > 1 and not stride for size, stride in zip(space.shape, self.strides, strict=True)
-        )
+        is_shared = any(size > 1 and not stride for size, stride in zip(space.shape, self.strides, strict=True))
         if is_shared or self.paired or self.width == 2 or not space.is_innermost(self.strides):
             return self._walk_elements(space)
         if self.width == 1:
@@ -129,7 +140,7 @@ class StockPattern(NamedTuple):
         threads = span(space, min(stride, count), width * visits, per_thread=1)
         geometry = _Visits(threads, stride, count, tl.constexpr(visits), tl.constexpr(width))
         grid = (threads.programs, triton.cdiv(count, stride * visits))
-        return Walk(draw, geometry, grid, memory_order(self.strides), width)
+        return Walk(route(_visit_tile, draw, geometry), grid, memory_order(self.strides), width)
 
     def _walk_elements(self, space: Space) -> Walk:
         geometry = _Elements(
@@ -138,7 +149,7 @@ class StockPattern(NamedTuple):
             divisor(self.threads),
             *map(tl.constexpr, (self.width, self.words_per_visit, self.paired)),
         )
-        return Walk(_draw_elements, geometry, (geometry.vectors.programs, 1), space.order, space.width)
+        return consecutive_walk(space, _draw_elements, geometry)
 
 
 def thread_count(count: int, capacity: Capacity) -> int:
@@ -155,18 +166,14 @@ def vector_width(input: torch.Tensor) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _fused_pattern(
-    shape: Ints, strides: Ints, width: int, capacity: Capacity, revision: Revision
-) -> StockPattern:
+def _fused_pattern(shape: Ints, strides: Ints, width: int, capacity: Capacity, revision: Revision) -> StockPattern:
     count = math.prod(shape)
     threads = thread_count(count, capacity)
     reserved = max(width, 4) if revision is Revision.PACKED else 4
     advance = reserved * triton.cdiv(count, reserved * threads)
     if width == 1:
         return StockPattern(row_major(shape), threads, advance)
-    return StockPattern(
-        strides, threads, advance, width, width if revision is Revision.PACKED else max(width, 4)
-    )
+    return StockPattern(strides, threads, advance, width, width if revision is Revision.PACKED else max(width, 4))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -195,9 +202,7 @@ def draw_fused(
 ) -> Mask:
     """Advance the generator as `native_dropout` does on this input, and return its mask."""
     device = input.device
-    pattern = _fused_pattern(
-        input.shape, input.stride(), vector_width(input), drawing_capacity(device), revision
-    )
+    pattern = _fused_pattern(input.shape, input.stride(), vector_width(input), drawing_capacity(device), revision)
     threshold = _threshold(keep_probability, input.dtype == torch.float64, False)
     return Mask(pattern, State(*reserve(device, pattern.advance, generator), threshold))
 
@@ -206,6 +211,4 @@ def draw_noise(input: torch.Tensor, shape: Ints, strides: Ints, keep_probability
     """Advance the generator as `bernoulli_` does on a noise tensor for this input, and return its mask."""
     device, is_double = input.device, input.dtype == torch.float64
     pattern = _noise_pattern(shape, strides, is_double, drawing_capacity(device))
-    return Mask(
-        pattern, State(*reserve(device, pattern.advance), _threshold(keep_probability, is_double, is_double))
-    )
+    return Mask(pattern, State(*reserve(device, pattern.advance), _threshold(keep_probability, is_double, is_double)))

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from gems_dropout.streams.mask import Mask, State
 from gems_dropout.tiling.strides import Ints
-from gems_dropout.tiling.vectors import Layout, Space, Span, Walk, layout, locate, span, span_tile
+from gems_dropout.tiling.vectors import Layout, Space, Span, Walk, consecutive_walk, layout, locate, span, span_tile
 
 
 class _Geometry(NamedTuple):
@@ -17,9 +17,9 @@ class _Geometry(NamedTuple):
 
 
 @triton.jit
-def _read(mask_ptr: tl.tensor, state: State, geometry: _Geometry) -> tuple:
-    tile = span_tile(geometry.vectors)
-    return tile, tl.load(mask_ptr + locate(tile[0], geometry.place), tile[1])
+def _read(mask_ptr: tl.tensor, state: State, geometry: _Geometry) -> tl.tensor:
+    index, valid = span_tile(geometry.vectors)
+    return tl.load(mask_ptr + locate(index, geometry.place), valid)
 
 
 class StoredPattern(NamedTuple):
@@ -29,7 +29,7 @@ class StoredPattern(NamedTuple):
     def walk(self, space: Space) -> Walk:
         vectors = span(space, space.count // space.width, space.width)
         place = layout(space.shape, self.strides, space.order, space.width)
-        return Walk(_read, _Geometry(vectors, place), (vectors.programs, 1), space.order, space.width)
+        return consecutive_walk(space, _read, _Geometry(vectors, place))
 
 
 def stored_mask(mask: torch.Tensor, shape: Ints) -> Mask:

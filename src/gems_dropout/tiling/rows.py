@@ -11,16 +11,7 @@ import triton.language as tl
 
 from gems_dropout.runtime.device import INTERPRETED
 from gems_dropout.runtime.floats import narrow, widen
-from gems_dropout.tiling.indexing import (
-    Divisor,
-    Steps,
-    common_unit,
-    divide,
-    divisor,
-    offset_of,
-    step_constant,
-    steps,
-)
+from gems_dropout.tiling.indexing import Divisor, Steps, common_unit, divide, divisor, offset_of, step_constant, steps
 from gems_dropout.tiling.strides import Ints, Run, runs_of
 from gems_dropout.tiling.vectors import MAX_WIDTH, block_size
 
@@ -45,9 +36,7 @@ class Rows(NamedTuple):
         return self.groups * self.column_blocks.value, 1
 
 
-def split_rows(
-    shape: Ints, columns: int, tile_size: int, index_type: tl.constexpr, programs: int = 0
-) -> Rows:
+def split_rows(shape: Ints, columns: int, tile_size: int, index_type: tl.constexpr, programs: int = 0) -> Rows:
     """Tiles `columns` wide, each with a program of its own unless about `programs` are to share them."""
     total, width = math.prod(shape[:-1]), shape[-1]
     block_rows = block_size(total, columns, max(tile_size // columns, 1))
@@ -98,17 +87,13 @@ def row_layout(shape: Ints, strides: Ints | None) -> RowLayout | tl.constexpr:
     if strides is None:
         return tl.constexpr(None)
     runs = row_runs(shape, strides)
-    return RowLayout(
-        steps(runs, common_unit(runs, math.gcd(shape[-1], MAX_WIDTH))), step_constant(strides[-1])
-    )
+    return RowLayout(steps(runs, common_unit(runs, math.gcd(shape[-1], MAX_WIDTH))), step_constant(strides[-1]))
 
 
 @triton.jit
 def load_rows(pointer: tl.tensor, tile: tl.tuple, place: RowLayout) -> tl.tensor:
     """Zero outside the tensor."""
-    return widen(
-        tl.load(pointer + (offset_of(tile[0], place.rows) + tile[2] * place.column_stride), tile[3], 0.0)
-    )
+    return widen(tl.load(pointer + (offset_of(tile[0], place.rows) + tile[2] * place.column_stride), tile[3], 0.0))
 
 
 @triton.jit
@@ -124,9 +109,7 @@ def load_parameter(pointer: tl.tensor, tile: tl.tuple, rows: Rows) -> tl.tensor:
 
 
 @triton.jit
-def store_column_sums(
-    pointer: tl.tensor, which: tl.constexpr, tile: tl.tuple, rows: Rows, value: tl.tensor
-) -> None:
+def store_column_sums(pointer: tl.tensor, which: tl.constexpr, tile: tl.tuple, rows: Rows, value: tl.tensor) -> None:
     """Into `[which, group]` of a (sums, groups, width) tensor. Unlike atomics, this repeats bit for bit."""
     group, _ = divide(tl.program_id(0), rows.column_blocks)
     width = rows.width_in_units * rows.unit

@@ -1,7 +1,8 @@
 """Tiles for elementwise kernels.
 
 A kernel numbers a tensor's elements in some order of its dimensions and takes them `width` at a time. A tile is
-the pair `(index, valid)`, shaped (a, b, 1), of the vectors that one program handles.
+the pair `(index, valid)`, as columns, of the vectors that one program handles. With a third axis, Triton 3.6 would
+spread the wrong one over its threads.
 """
 
 import math
@@ -38,14 +39,25 @@ class Space(NamedTuple):
         return runs_of(self.shape, strides, self.order)[0].stride == 1
 
 
-class Walk(NamedTuple):
-    """A way to cover a space. In the kernel, `draw(source_ptr, state, geometry)` gives `(tile, keep)`."""
+class Route(NamedTuple):
+    """The two functions that a kernel calls, with their constants. They are apart so that loads start first."""
 
-    draw: Any
-    geometry: tuple
+    tile: tl.constexpr  # tile(geometry)
+    keep: tl.constexpr  # keep(source_ptr, state, geometry)
+    geometry: Any
+
+
+class Walk(NamedTuple):
+    """A way to cover a space."""
+
+    route: Route
     grid: tuple[int, int]
     order: Ints
     width: int
+
+
+def route(tile: Any, keep: Any, geometry: tuple) -> Route:
+    return Route(tl.constexpr(tile), tl.constexpr(keep), geometry)
 
 
 def block_size(count: int, width: int, on_gpu: int) -> int:
@@ -74,10 +86,31 @@ def span(space: Space, total: int, width: int, per_thread: int = 0) -> Span:
 
 
 @triton.jit
+def span_items(items: Span) -> tl.tensor:
+    return tl.program_id(0).to(items.index_type) * items.block + tl.arange(0, items.block)
+
+
+@triton.jit
 def span_tile(items: Span) -> tuple:
-    first = tl.program_id(0).to(items.index_type) * items.block
-    index = first + tl.arange(0, items.block)[None, :, None]
+    index = span_items(items)[:, None]
     return index, index < items.total
+
+
+@triton.jit
+def consecutive_tile(geometry: tl.tuple) -> tuple:
+    return span_tile(geometry.vectors)
+
+
+def consecutive_walk(space: Space, keep: Any, geometry: Any) -> Walk:
+    """Follows the output's memory. `geometry.vectors` deals its vectors out."""
+    return Walk(route(consecutive_tile, keep, geometry), (geometry.vectors.programs, 1), space.order, space.width)
+
+
+@triton.jit
+def repeated_items(items: Span, TURNS: tl.constexpr) -> tuple:
+    """The program's items once for each turn, end to end, and the turn of each."""
+    slot = tl.arange(0, TURNS * items.block)
+    return tl.program_id(0).to(items.index_type) * items.block + slot % items.block, slot // items.block
 
 
 class Layout(NamedTuple):
@@ -103,8 +136,8 @@ def layout(shape: Ints, strides: Ints, order: Ints, width: int) -> Layout:
 
 
 @triton.jit
-def locate(index: tl.tensor, place: Layout) -> tl.tensor:
-    lane = tl.arange(0, place.width)[None, None, :].to(index.dtype)
+def locate_lanes(index: tl.tensor, lane: tl.tensor, place: Layout) -> tl.tensor:
+    lane = lane.to(index.dtype)
     if place.straddles:
         offset = offset_of(index * place.width + lane, place.runs)
     elif place.repeats:
@@ -112,6 +145,17 @@ def locate(index: tl.tensor, place: Layout) -> tl.tensor:
     else:
         offset = offset_of(index, place.runs) + lane * place.lane_stride
     return offset
+
+
+@triton.jit
+def locate(index: tl.tensor, place: Layout) -> tl.tensor:
+    return locate_lanes(index, tl.arange(0, place.width)[None, :], place)
+
+
+@triton.jit
+def lanes(WIDTH: tl.constexpr) -> tl.tensor:
+    """A vector's lanes along the first axis, which Triton keeps within a thread. It spreads the last over threads."""
+    return tl.arange(0, WIDTH)[:, None]
 
 
 @triton.jit
