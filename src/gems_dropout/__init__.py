@@ -5,8 +5,7 @@ from gems_dropout.backend.stats import OpStats, reset_stats, stats
 from gems_dropout.backend.switch import all_registered_keys, all_registered_ops, disable, enable, only_enable, use_gems
 from gems_dropout.recompute import recompute_outputs
 from gems_dropout.runtime.device import DEVICE_TYPE
-
-__version__ = "0.1.0"
+from gems_dropout.version import __version__
 
 device = DEVICE_TYPE
 

@@ -6,7 +6,7 @@ import torch
 
 from gems_dropout.backend import reasons
 from gems_dropout.backend.table import Family, Op
-from gems_dropout.ops.arguments import broadcasts
+from gems_dropout.ops.arguments import broadcasts, check_inference_write
 from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.device import is_capturing, is_served
 from gems_dropout.runtime.floats import FLOAT_TYPES
@@ -28,6 +28,7 @@ def argument_check(op: Op) -> ArgumentCheck:
         if input.dtype not in FLOAT_TYPES or (least_rank and input.dim() < least_rank):
             return reasons.UNSUPPORTED
         if is_inplace and (torch_private.autograd_refuses_writing(input) or may_overlap(input.shape, input.stride())):
+            check_inference_write(input)
             return reasons.UNWRITABLE
         return None
 

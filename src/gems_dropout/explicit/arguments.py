@@ -17,7 +17,7 @@ NORMS = ("layer", "rms")
 def check_probability(p: Any) -> None:
     if not isinstance(p, float | int | torch.SymFloat | numbers.Real):
         raise TypeError(f"p must be a number, but got {type(p).__name__}")
-    if not 0 <= p <= 1:
+    if not 0 <= p <= 1:  # type: ignore[operator]
         raise ValueError(f"p has to be between 0 and 1, but got {p}")
 
 

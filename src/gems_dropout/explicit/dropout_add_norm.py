@@ -191,8 +191,8 @@ DROPOUT_ADD_NORM = Operator(
     _differentiate,
 )
 DROPOUT_ADD_NORM_BACKWARD = Operator(
-    "dropout_add_norm_backward(Tensor grad, Tensor? grad_total, Tensor total, Tensor moments, Tensor weight, float eps, "
-    f"bool centred, ScalarType? residual_dtype, int sums, {MASK_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    "dropout_add_norm_backward(Tensor grad, Tensor? grad_total, Tensor total, Tensor moments, Tensor weight, "
+    f"float eps, bool centred, ScalarType? residual_dtype, int sums, {MASK_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _backward_run,
     _backward_fake,
     _backward_formula,

@@ -14,7 +14,7 @@ def is_plain_eager(*arguments: Any) -> bool:
     """Whether nothing traces, wraps or transforms a call, so that it may skip the dispatcher."""
     if torch.compiler.is_compiling() or not torch_private.is_plain_thread():
         return False
-    for argument in arguments:  # noqa: SIM110 (a generator costs a microsecond more)
+    for argument in arguments:  # `all` with a generator costs a microsecond more.
         if isinstance(argument, torch.Tensor) and not torch_private.is_plain_tensor(argument):
             return False
     return True

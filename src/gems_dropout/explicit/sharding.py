@@ -46,7 +46,7 @@ class Sharded(Whole):
         self.mesh = input.device_mesh
         self.placements: list[Any] = [Replicate() if each.is_partial() else each for each in input.placements]
         for placement in self.placements:
-            if type(placement) not in (Replicate, Shard):
+            if type(placement) is not Replicate and type(placement) is not Shard:  # Dynamo cannot trace `in` here.
                 raise ValueError(f"input has the placement {placement!r}; redistribute it to Shard or Replicate")
             if whole_rows and placement.is_shard(input.dim() - 1):
                 raise ValueError("input is sharded on its last dimension, which the norm needs whole")

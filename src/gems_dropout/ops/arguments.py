@@ -35,8 +35,15 @@ def check_writable(input: torch.Tensor) -> None:
             "unsupported operation: more than one element of the written-to tensor refers to a single memory "
             "location. Clone input first."
         )
+    check_inference_write(input)
+
+
+def check_inference_write(input: torch.Tensor) -> None:
+    """Stock raises this too, but only after it has written."""
     if input.is_inference() and not torch.is_inference_mode_enabled():
-        raise RuntimeError("input is an inference tensor, which cannot be changed in place outside inference mode")
+        raise RuntimeError(
+            "Inplace update to inference tensor outside InferenceMode is not allowed. Clone input first."
+        )
 
 
 def broadcasts(mask: torch.Tensor, to: torch.Tensor) -> bool:

@@ -19,7 +19,7 @@ from gems_dropout.tiling.strides import Ints, extent, memory_order, runs_of
 from gems_dropout.tiling.vectors import MAX_WIDTH, Layout, Route, Space, layout, store
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096, typed=True)  # Patterns of different streams may be equal as tuples.
 def _plan(
     kernel: Any, pattern: Pattern, shape: Ints, itemsize: int, strides: tuple[Ints, ...], constants: tuple
 ) -> Launch | None:

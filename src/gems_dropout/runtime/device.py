@@ -36,7 +36,8 @@ H100 = Capacity(multiprocessors=132, threads_per_multiprocessor=2048)
 
 
 def has_gpu() -> bool:
-    return torch.cuda.is_available()
+    """Unlike `is_available`, this leaves the driver alone, so a script can still fork or choose its GPUs."""
+    return torch.cuda.device_count() > 0
 
 
 def is_served(tensor: torch.Tensor) -> bool:

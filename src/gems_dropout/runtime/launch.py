@@ -7,6 +7,7 @@ A kernel's arguments come in three groups, in this order:
 - geometry, fixed when the `Launch` is made: ints, `tl.constexpr`s, and tuples of those.
 """
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -56,7 +57,7 @@ class Launch:
         """Run on the current stream of the first tensor's device, where all the tensors must lie."""
         if INTERPRETED:
             with _interpreter_lock, np.errstate(all="ignore"):
-                self.kernel[self.grid](*tensors, *scalars, *self.geometry)
+                self.kernel[self.grid](*map(_address_of, tensors), *scalars, *self.geometry)
             return
         device = tensors[0].get_device()  # type: ignore[union-attr]
         if device != torch_private.current_device_index():
@@ -97,6 +98,13 @@ def _compile(
     attributes = {(at,): [["tt.divisibility", ALIGNMENT]] for at in aligned}
     source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), dict(constants), attributes)
     return triton.compile(source, target=target, options=dict(options))
+
+
+def _address_of(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """A tensor that owns no memory. The interpreter's reference cycles would keep a real one alive."""
+    if tensor is None:
+        return None
+    return torch.frombuffer((ctypes.c_char * tensor.element_size()).from_address(tensor.data_ptr()), dtype=tensor.dtype)
 
 
 def _like(original: tuple, items: list) -> tuple:

@@ -1,14 +1,16 @@
 """A mask as the few bytes that regenerate it."""
 
+from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import torch
 
+from gems_dropout.tiling.indexing import Scalar
 from gems_dropout.tiling.strides import Ints
 from gems_dropout.tiling.vectors import Space, Walk
 
 
-class Pattern(Protocol):
+class Pattern(Hashable, Protocol):
     """The part of a mask that depends on shapes alone. It is hashable, so launches are cached by it."""
 
     @property
@@ -25,9 +27,9 @@ class Pattern(Protocol):
 class State(NamedTuple):
     """The scalars that a kernel needs. Each stream uses those that it has."""
 
-    seed: int = 0
-    offset: int = 0
-    threshold: int = 0
+    seed: Scalar = 0
+    offset: Scalar = 0
+    threshold: Scalar = 0
 
 
 class Mask(NamedTuple):

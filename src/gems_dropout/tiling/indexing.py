@@ -1,7 +1,7 @@
 """Turns a running index into a memory offset, for any strides."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,6 +10,7 @@ from gems_dropout.tiling.strides import Run
 
 # A tile may reach past the last element, and those indices must not wrap either.
 INT32_LIMIT = 2**31 - 2**26
+Scalar = Any  # an int on the host, which a kernel sees as a tensor
 
 
 def index_type(*extents: int) -> tl.constexpr:
@@ -20,8 +21,8 @@ class Divisor(NamedTuple):
     """A divisor with the multiplier and shift that divide any index below 2^31 by it."""
 
     value: int
-    multiplier: int
-    shift: int
+    multiplier: Scalar
+    shift: Scalar
 
 
 def divisor(value: int) -> Divisor:

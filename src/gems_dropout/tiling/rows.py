@@ -49,7 +49,9 @@ def split_rows(shape: Ints, columns: int, tile_size: int, index_type: tl.constex
     return Rows(
         total,
         width // unit,
-        *map(tl.constexpr, (unit, block_rows, columns)),
+        tl.constexpr(unit),
+        tl.constexpr(block_rows),
+        tl.constexpr(columns),
         divisor(column_blocks),
         triton.cdiv(row_blocks, passes),
         tl.constexpr(passes) if INTERPRETED else passes,  # Triton 3.6 cannot interpret a run-time loop bound.
@@ -113,5 +115,5 @@ def store_column_sums(pointer: tl.tensor, which: tl.constexpr, tile: tl.tuple, r
     """Into `[which, group]` of a (sums, groups, width) tensor. Unlike atomics, this repeats bit for bit."""
     group, _ = divide(tl.program_id(0), rows.column_blocks)
     width = rows.width_in_units * rows.unit
-    offset = (which * rows.groups + group).to(rows.index_type) * width + tile[2]
+    offset = (rows.groups * which + group).to(rows.index_type) * width + tile[2]
     tl.store(pointer + offset, tl.sum(value, 0, keep_dims=True), tile[2] < width)

@@ -1,0 +1,5 @@
+import sys
+
+from gems_dropout.cli import main
+
+sys.exit(main())
