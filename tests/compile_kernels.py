@@ -87,7 +87,7 @@ OTHERS = {
 
 
 def describe(case, launch, compiled):
-    functions = [launch.kernel, *[getattr(launch.geometry[0], "keep", None)]]
+    functions = [launch.kernel, getattr(getattr(launch.geometry[0], "keep", None), "value", None)]
     names = [f"{each.fn.__module__}.{each.fn.__name__}" for each in functions if hasattr(each, "fn")]
     stores = re.findall(r"st\.global\S*", compiled.asm.get("ptx", ""))
     loads = re.findall(r"ld\.global\S*|cp\.async\.cg\S*", compiled.asm.get("ptx", ""))

@@ -1,0 +1,147 @@
+import warnings
+
+import pytest
+import torch.nn.functional as F
+
+import gems_dropout
+from helpers import ON_GPU, leaf, output_of, reasons, served, values
+
+KEY = gems_dropout.device.upper()
+
+
+def is_served_now():
+    before = served("dropout")
+    F.dropout(values(8))
+    return served("dropout") > before
+
+
+def test_importing_overrides_nothing_and_enabling_leaves_cuda_alone():
+    program = """
+import torch, gems_dropout
+assert not gems_dropout.all_registered_keys()
+assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::dropout", "CUDA")
+gems_dropout.enable()
+assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::dropout", "CUDA")
+assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::dropout", "CPU")
+torch.dropout(torch.ones(8), 0.5, True)
+print(torch.cuda.is_initialized(), gems_dropout.stats()["dropout"].triton_calls, gems_dropout.device)
+"""
+    assert output_of("-W", "error::UserWarning", "-c", program, env={"TRITON_INTERPRET": None}) == "False 0 cuda\n"
+
+
+def test_switching_is_quiet_repeatable_and_nestable(capfd):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        gems_dropout.enable(min_elements=0)
+        gems_dropout.enable(min_elements=0)
+        with gems_dropout.use_gems(exclude=["dropout"]):
+            assert not is_served_now()
+            with gems_dropout.use_gems(min_elements=0):
+                assert is_served_now()
+            assert not is_served_now()
+        assert is_served_now()
+        gems_dropout.disable()
+        gems_dropout.disable()
+        assert not is_served_now()
+    assert capfd.readouterr() == ("", "")
+
+
+def test_an_exception_restores_the_earlier_state():
+    gems_dropout.only_enable(include=["feature_dropout"])
+    with pytest.raises(KeyError), gems_dropout.use_gems():
+        raise KeyError
+    assert gems_dropout.all_registered_keys() == ["feature_dropout"]
+
+
+def test_dropout_also_selects_native_dropout():
+    gems_dropout.only_enable(include=["dropout"])
+    assert gems_dropout.all_registered_keys() == ["dropout", "native_dropout"]
+    gems_dropout.enable(unused=["dropout"])
+    assert len(gems_dropout.all_registered_keys()) == 10
+    gems_dropout.enable()
+    assert sorted(gems_dropout.all_registered_ops()) == sorted(gems_dropout.ops.__all__)
+
+
+@pytest.mark.parametrize(
+    ("switch", "argument"),
+    [("enable", "unused"), ("only_enable", "include"), ("use_gems", "include"), ("use_gems", "exclude")],
+)
+def test_an_unknown_name_lists_the_valid_ones(switch, argument):
+    with pytest.raises(ValueError, match=rf"{argument}.*dropuot.*feature_dropout_"):
+        getattr(gems_dropout, switch)(**{argument: ["dropuot"]})
+    assert gems_dropout.all_registered_keys() == []
+
+
+def test_a_bad_min_elements_is_refused():
+    with pytest.raises(ValueError, match="min_elements"):
+        gems_dropout.enable(min_elements=-1)
+
+
+def test_small_calls_go_to_stock_on_a_gpu_alone():
+    gems_dropout.enable(min_elements=9)
+    assert is_served_now() != ON_GPU
+    assert reasons("dropout") == ({"fewer elements than min_elements"} if ON_GPU else set())
+    gems_dropout.enable(min_elements=8)
+    assert is_served_now()
+
+
+@pytest.mark.parametrize(("once", "lines"), [(False, 2), (True, 1)])
+def test_record_logs_served_calls(tmp_path, once, lines):
+    log = tmp_path / "logs" / "ops.log"
+    with gems_dropout.use_gems(record=True, once=once, path=log, min_elements=0):
+        for training in (True, True, False):
+            F.dropout2d(values(2, 3, 4, 4), training=training)
+    with gems_dropout.use_gems(min_elements=0):
+        assert is_served_now()
+    assert [line.split(": ")[1] for line in log.read_text().splitlines()] == ["GEMS FEATURE_DROPOUT"] * lines
+
+
+def test_stats_are_a_snapshot(backend):
+    F.dropout(leaf(100))
+    F.dropout(leaf(100), training=False)
+    snapshot = gems_dropout.stats()["dropout"]
+    gems_dropout.reset_stats()
+    assert snapshot == gems_dropout.OpStats(1, {"nothing to draw": 1}, 100)
+    assert gems_dropout.stats()["dropout"] == gems_dropout.OpStats()
+
+
+def test_another_librarys_override_is_named_and_can_be_left_to_it():
+    program = f"""
+import torch, gems_dropout
+theirs = torch.library.Library("aten", "IMPL")
+theirs.impl("native_dropout_backward", lambda grad, mask, scale: grad + 7, "{KEY}")
+try:
+    gems_dropout.enable()
+except RuntimeError as error:
+    print("aten::native_dropout_backward" in str(error), gems_dropout.all_registered_keys())
+gems_dropout.enable(unused=["native_dropout_backward"], min_elements=0)
+x = torch.zeros(1, device=gems_dropout.device)
+torch.dropout(x, 0.5, True)
+print(gems_dropout.stats()["dropout"].triton_calls, torch.ops.aten.native_dropout_backward(x, x > 0, 1.0).item())
+"""
+    assert output_of("-c", program) == "True []\n1 7.0\n"
+
+
+def test_switching_thousands_of_times_while_other_threads_drop():
+    program = """
+import sys, threading, concurrent.futures, torch, gems_dropout
+sys.setswitchinterval(1e-4)
+done = threading.Event()
+def work():
+    x, calls = torch.ones(64, device=gems_dropout.device, requires_grad=True), 0
+    while not done.is_set() or calls < 5:
+        y = torch.dropout(x, 0.5, True)
+        assert torch.equal(y, torch.autograd.grad(y.sum(), x)[0])
+        calls += 1
+with concurrent.futures.ThreadPoolExecutor() as pool:
+    workers = [pool.submit(work) for _ in range(3)]
+    switches = 0
+    while switches < 3000 or (gems_dropout.stats()["dropout"].triton_calls < 10 and not workers[0].done()):
+        gems_dropout.enable(min_elements=0)
+        done.wait(1e-4)
+        gems_dropout.disable()
+        switches += 1
+    done.set()
+    print([worker.result() for worker in workers])
+"""
+    assert output_of("-c", program) == "[None, None, None]\n"

@@ -1,0 +1,99 @@
+import copy
+import pickle
+
+import pytest
+import torch
+
+import reference
+from gems_dropout import functional, nn
+from helpers import DEVICE, assert_same, rng_state, values
+
+DROP_INS = ["Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "AlphaDropout", "FeatureAlphaDropout"]
+
+
+@pytest.mark.filterwarnings("ignore:(?i)dropout[23]d")
+@pytest.mark.parametrize(
+    ("name", "rank"),
+    [("Dropout", 2), ("AlphaDropout", 2), ("FeatureAlphaDropout", 4)]
+    + [(f"Dropout{dims}d", dims + extra) for dims in (1, 2, 3) for extra in (1, 2)],
+)
+def test_modules_share_the_dimensions_that_torchs_do(name, rank):
+    input = torch.ones((24, 5, 4, 3, 3)[:rank], device=DEVICE)
+    theirs = getattr(torch.nn, name)(0.5)(input)
+    shared = [dim for dim in range(rank) if not theirs.diff(dim=dim).any()]
+    module = getattr(nn, name)(0.5)
+    assert isinstance(module, getattr(torch.nn, name)) and module.state_dict() == {}
+    assert_same(module(input, key=4), reference.portable_dropout(input, 0.5, 4, shared, alpha="Alpha" in name))
+    assert module.eval()(input) is input
+
+
+@pytest.mark.parametrize("module", [nn.Dropout, nn.DropPath, nn.FusedDropoutBias])
+def test_a_module_draws_from_its_generator_and_can_be_copied(module):
+    original, state = module(0.5, generator=torch.Generator(DEVICE).manual_seed(3)), rng_state()
+    copies = copy.deepcopy(original), pickle.loads(pickle.dumps(original))
+    output = original(values(64, 4))
+    assert_same([each(values(64, 4)) for each in copies], [output] * 2)
+    assert (output == 0).any() and torch.equal(rng_state(), state) and "p=0.5" in repr(original)
+
+
+def test_convert_swaps_in_place_and_keeps_everything_else():
+    class Custom(torch.nn.Dropout):
+        pass
+
+    inner = torch.nn.Sequential(*[getattr(torch.nn, name)(0.2, True) for name in DROP_INS]).eval()
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), inner, Custom())
+    keys = list(model.state_dict())
+    assert nn.convert(model) is model and list(model.state_dict()) == keys and type(model[2]) is Custom
+    assert [(type(each), each.p, each.inplace, each.training) for each in inner] == [
+        (getattr(nn, name), 0.2, True, False) for name in DROP_INS
+    ]
+    assert_same(inner[0].train()(values(99), key=1), reference.portable_dropout(values(99), 0.2, 1))
+
+
+def test_mc_dropout_leaves_batch_norm_alone_and_restores_the_flags():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), nn.Dropout(0.0), layer).to(DEVICE).eval()
+    with pytest.raises(KeyError), torch.no_grad(), nn.mc_dropout(model):
+        assert model[1].training and not model[0].training
+        assert not torch.equal(model(values(2, 4, 8)), model(values(2, 4, 8)))
+        raise KeyError
+    assert not any(module.training for module in model.modules()) and model[0].num_batches_tracked == 0
+
+
+def test_fused_dropout_bias_trains_its_bias():
+    module = nn.FusedDropoutBias(0.3, 8, "silu", device=DEVICE)
+    output = module(values(6, 8), values(6, 8, seed=1), key=2)
+    output.sum().backward()
+    assert_same(
+        output, functional.fused_dropout(values(6, 8), 0.3, activation="silu", residual=values(6, 8, seed=1), key=2)
+    )
+    assert dict(module.named_parameters()).keys() == {"bias"} and module.bias.grad.any()
+
+
+@pytest.mark.parametrize(("norm", "theirs"), [("layer", torch.nn.LayerNorm), ("rms", torch.nn.RMSNorm)])
+def test_dropout_add_norm_loads_a_norms_state_dict(norm, theirs):
+    original = theirs(8, eps=1e-3, device=DEVICE)
+    for each in original.parameters():
+        torch.nn.init.normal_(each)
+    module = nn.DropoutAddNorm(8, 0.3, 1e-3, norm=norm, device=DEVICE)
+    module.load_state_dict(original.state_dict())
+    input, residual = values(6, 8), values(6, 8, seed=1)
+    torch.testing.assert_close(
+        module(input, residual, key=2), original(reference.portable_dropout(input, 0.3, 2) + residual)
+    )
+    torch.testing.assert_close(module.eval()(input, residual), original(input + residual))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nn.Dropout(1.5), "p has"),
+        (lambda: nn.DropPath(-1), "p has"),
+        (lambda: nn.FusedDropoutBias(activation="tanh"), "activation 'tanh'"),
+        (lambda: nn.DropoutAddNorm(8, norm="batch"), "norm 'batch'"),
+        (lambda: nn.DropoutAddNorm((4, 8)), "normalized_shape"),
+    ],
+)
+def test_a_bad_argument_is_named(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()

@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+import contracts
+import gems_dropout
+import reference
+from gems_dropout.ops.dropout import DropoutCall
+from gems_dropout.streams.stock import Revision
+from helpers import DEVICE, LAYOUTS, THREADS, assert_same, generator_at, rng_state, served, values
+
+pytestmark = pytest.mark.dropout
+
+
+class TestDropout(contracts.DropoutContract):
+    name = "dropout"
+
+
+@pytest.mark.parametrize("extra", [0, 4, 2, 1])
+def test_the_later_revision_of_stocks_stream(extra):
+    input = values(17 * THREADS + 8 + extra, dtype=torch.float16)
+    with generator_at(5, 4) as generator:
+        call = DropoutCall.draw(input, 0.5, Revision.PACKED)
+    keep, advance = reference.fused_keep(input, 0.5, reference.Gpu(5, 4, THREADS), packed=True)
+    assert_same((call.forward(input), generator.get_offset()), (input * keep * 2, 4 + advance))
+
+
+def test_64_bit_indices_give_the_same_bits(monkeypatch):
+    monkeypatch.setattr("gems_dropout.tiling.indexing.INT32_LIMIT", 0)
+    for layout in ("contiguous", "column_slice", "channels_last_every_second"):
+        TestDropout().assert_matches(lambda layout=layout: LAYOUTS[layout](values(3, 5, 7, 24)), 0.3)
+
+
+@pytest.mark.gpu
+def test_past_2_to_the_31_and_32_elements_and_no_memory_beyond_the_output():
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 42 * 2**30:
+        pytest.skip("needs 42 GiB of free GPU memory")
+    for count in (2**31 + 1024, 2**32 + 1024):
+        input = torch.empty(count, dtype=torch.float16, device=DEVICE).uniform_(1, 2).requires_grad_()
+        with generator_at(7), gems_dropout.use_gems():
+            torch.dropout(input[: 2**24], 0.3, True)  # the self-check
+            torch.manual_seed(7)
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            ours, state = torch.dropout(input, 0.3, True), rng_state()
+            assert torch.cuda.max_memory_allocated() - before < 2 * count + 2**22
+        torch.manual_seed(7)
+        theirs = torch.dropout(input, 0.3, True)
+        assert torch.equal(ours, theirs) and torch.equal(state, rng_state())
+        edges = [torch.autograd.graph.get_gradient_edge(each) for each in (ours, theirs)]
+        del ours, theirs
+        assert torch.equal(*[torch.autograd.grad([edge], input, input.detach())[0] for edge in edges])
+        tail = gems_dropout.functional.dropout(input.detach(), 0.5, key=42)[-2048:] != 0
+        assert_same(tail, reference.portable_keep((2048,), 0.5, 42, first=count - 2048))
+        del input, edges
+        torch.cuda.empty_cache()
+    assert served("dropout") == 4

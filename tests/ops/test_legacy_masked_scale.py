@@ -1,0 +1,11 @@
+import pytest
+import torch
+
+import contracts
+
+pytestmark = pytest.mark.legacy_masked_scale
+
+
+class TestMaskedScale(contracts.ReadsMaskContract):
+    name = "_masked_scale"
+    mask_type = torch.uint8

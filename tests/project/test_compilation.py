@@ -1,0 +1,25 @@
+import json
+import re
+
+import pytest
+
+import compile_kernels
+from helpers import ROOT, output_of
+
+SOURCE = ROOT / "src/gems_dropout"
+
+
+@pytest.mark.parametrize("target", compile_kernels.TARGETS)
+def test_every_kernel_compiles_without_a_gpu(target):
+    output = output_of(compile_kernels.__file__, target, env={"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": ""})
+    kernels = [json.loads(line) for line in output.splitlines()]
+    defined = {
+        f"gems_dropout.{file.parent.name}.{file.stem}.{name}"
+        for file in SOURCE.rglob("*.py")
+        for name in re.findall(r"@triton.jit\ndef (\w+_kernel|_draw_\w+|_read)\(", file.read_text())
+    }
+    assert {name for kernel in kernels for name in kernel["functions"]} == defined
+    assert all(kernel["bytes"] for kernel in kernels)
+    if target == "sm_90":
+        fast = [kernel for kernel in kernels if kernel["case"] in compile_kernels.FAST]
+        assert [kernel for kernel in fast if not kernel["wide"] and "mask_kernel" not in kernel["functions"][0]] == []

@@ -1,0 +1,194 @@
+"""Runs on each of four gloo ranks: `ranks.py RANK DIRECTORY`. It writes each check's error, or None."""
+
+import datetime
+import itertools
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils.checkpoint import checkpoint
+
+import gems_dropout
+import reference
+from gems_dropout import functional
+from helpers import (
+    DEVICE,
+    ON_GPU,
+    assert_at_chance,
+    assert_like_stock,
+    assert_same,
+    leaf,
+    reasons,
+    values,
+    with_gradient,
+)
+
+WORLD = 4
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+
+
+def shard(tensor, mesh, placements):
+    return distribute_tensor(tensor.detach(), mesh, placements, src_data_rank=None).requires_grad_(tensor.requires_grad)
+
+
+def assert_slices_match(function, expected, shape, mesh, placements):
+    # In place, autograd adds a zero to the gradient, which would lose the sign of a dropped negative.
+    input, grad = leaf(*shape), values(*shape, seed=1).abs()
+    sharded = shard(input, mesh, placements), shard(grad, mesh, placements)
+    with CommDebugMode() as communication:
+        actual = with_gradient(function, *sharded)
+    assert communication.get_total_counts() == 0
+    for ours, whole in zip(actual, with_gradient(expected, input, grad), strict=True):
+        assert ours.placements == tuple(placements) and ours.shape == whole.shape
+        assert_same(ours.to_local(), shard(whole, mesh, placements).to_local())
+
+
+@check
+def shards_get_their_slice_of_the_whole_mask(line, grid):
+    ours, theirs = lambda x: functional.dropout(x, 0.3, key=5), lambda x: reference.portable_dropout(x, 0.3, 5)
+    for shape, placement in itertools.product([(8, 1024), (5, 3)], [Shard(0), Shard(1), Replicate()]):
+        assert_slices_match(ours, theirs, shape, line, [placement])  # (5, 3) has uneven and empty shards.
+    for placements in [Shard(0), Shard(2)], [Shard(1), Shard(1)], [Replicate(), Shard(2)]:
+        assert_slices_match(ours, theirs, (3, 7, 10), grid, placements)
+
+
+@check
+def shared_dimensions_and_writing_in_place(line, grid):
+    for dim in range(3):
+        assert_slices_match(
+            lambda x: functional.feature_alpha_dropout(x.clone(), 0.3, True, True, key=5),
+            lambda x: reference.portable_dropout(x, 0.3, 5, (2,), alpha=True),
+            (6, 9, 8),
+            line,
+            [Shard(dim)],
+        )
+
+
+def gathered(tensor):
+    copies = [torch.empty_like(tensor, device="cpu") for _ in range(WORLD)]
+    dist.all_gather(copies, tensor.detach().cpu())
+    return copies
+
+
+@check
+def ranks_seeded_apart_agree_with_one_broadcast(line, grid):
+    for mesh in (line, grid):
+        ones = shard(torch.ones(8, 256, device=DEVICE), mesh, [Replicate()] * mesh.ndim)
+        torch.manual_seed(100 + dist.get_rank())
+        first = functional.dropout(ones).to_local()
+        with CommDebugMode() as communication, pytest.MonkeyPatch.context() as patch:
+            patch.delattr(dist, "broadcast")
+            second = functional.dropout(ones).to_local()
+        assert communication.get_total_counts() == 0
+        assert_same(gathered(first) + gathered(second), [first] * WORLD + [second] * WORLD)
+        assert_at_chance(first, second, 0.5)
+        torch.manual_seed(100 + dist.get_rank())
+        assert_same(functional.dropout(ones).to_local(), first)
+
+
+@check
+def checkpointing_recomputes_the_agreed_mask(line, grid):
+    for reentrant in (False, True):
+        input = shard(torch.ones(8, 64, device=DEVICE, requires_grad=True), line, [Shard(0)])
+        output = checkpoint(lambda x: functional.dropout(x).square(), input, use_reentrant=reentrant)
+        output.to_local().sum().backward()
+        assert_same(input.grad.to_local(), 2 * output.to_local())
+
+
+@check
+def a_partial_sum_is_reduced_first(line, grid):
+    partial = DTensor.from_local(torch.full((4, 8), dist.get_rank() + 1.0, device=DEVICE), line, [Partial()])
+    expected = reference.portable_dropout(torch.full((4, 8), 10.0), 0.3, 5, alpha=True)
+    assert_same(functional.alpha_dropout(partial, 0.3, True, key=5).to_local(), expected)
+    with pytest.raises(ValueError, match="partial"):
+        functional.dropout(partial, inplace=True)
+
+
+@check
+def fused_ops_sum_their_parameters_gradients(line, grid):
+    def both(input, residual, weight, bias):
+        hidden = functional.fused_dropout(input, 0.3, bias=bias, activation="gelu", residual=residual, key=1)
+        return functional.dropout_add_norm(hidden, residual, weight, bias, 0.3, key=2)
+
+    rows, columns, grad = [leaf(5, 6, 16, seed=n) for n in (0, 1)], [leaf(16, seed=n) for n in (2, 3)], values(5, 6, 16)
+    whole = both(*rows, *columns)
+    expected = [whole, *torch.autograd.grad(whole, rows + columns, grad)]
+    for mesh, placements in (line, [Shard(0)]), (line, [Shard(1)]), (grid, [Shard(0), Shard(1)]):
+        leaves = [shard(each, mesh, placements) for each in rows]
+        leaves += [shard(each, mesh, [Replicate()] * mesh.ndim) for each in columns]
+        output = both(*leaves)
+        actual = [output, *torch.autograd.grad(output, leaves, shard(grad, mesh, placements))]
+        for ours, theirs in zip(actual[:3], expected, strict=False):
+            torch.testing.assert_close(ours.to_local(), shard(theirs, mesh, placements).to_local())
+        for ours, theirs in zip(actual[3:], expected[3:], strict=True):
+            assert ours.placements == (Partial(),) * mesh.ndim
+            torch.testing.assert_close(sum(gathered(ours.to_local())), theirs.cpu(), rtol=1e-4, atol=1e-4)
+    with pytest.raises(ValueError, match="last dimension"):
+        functional.dropout_add_norm(shard(rows[0], line, [Shard(2)]), None, columns[0])
+
+
+@check
+def compiled_shards_equal_eager(line, grid):
+    compiled = torch.compile(lambda x: functional.dropout(x, 0.3, key=5), fullgraph=True, backend="aot_eager")
+    expected = shard(reference.portable_dropout(values(8, 16), 0.3, 5), line, [Shard(1)])
+    assert_same(compiled(shard(values(8, 16), line, [Shard(1)])).to_local(), expected.to_local())
+
+
+@check
+def the_backend_hands_dtensors_to_stock(line, grid):
+    def program(op):
+        input = shard(leaf(8, 64), line, [Shard(0)])
+        return [each.to_local() for each in with_gradient(lambda x: op(x, 0.3, True), input, input.detach())]
+
+    torch.manual_seed(5)
+    expected = program(torch.dropout)
+    torch.manual_seed(5)
+    gems_dropout.reset_stats()
+    with gems_dropout.use_gems(min_elements=0):
+        actual = program(torch.dropout)
+    assert "special tensor or dispatch mode" in reasons("dropout")
+    if ON_GPU:  # The shard's own `native_dropout` is served, and under the interpreter its stream is not the CPU's.
+        assert_same(actual, expected)
+    assert_same(*actual)
+
+
+@check
+def ddp_gives_stocks_gradients(line, grid):
+    class Model(torch.nn.Linear):
+        def forward(self, input, op):
+            return op(super().forward(input), 0.3, True)
+
+    def program(op):
+        model = torch.nn.parallel.DistributedDataParallel(Model(8, 8, device=DEVICE))
+        model(values(6, 8, seed=dist.get_rank()), op).square().sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert_like_stock(program)
+
+
+if __name__ == "__main__":
+    rank, directory = int(sys.argv[1]), Path(sys.argv[2])
+    if ON_GPU:
+        torch.cuda.set_device(DEVICE)
+        torch.cuda.init()
+    store, timeout = f"file://{directory}/store", datetime.timedelta(seconds=90)
+    dist.init_process_group("gloo", store, timeout, WORLD, rank)
+    meshes, errors = [init_device_mesh(DEVICE.type, shape) for shape in ((WORLD,), (2, 2))], {}
+    for name, function in CHECKS.items():
+        try:
+            errors[name] = function(*meshes)
+        except Exception:
+            errors[name] = traceback.format_exc()
+        (directory / f"{rank}.json").write_text(json.dumps(errors))
+    dist.destroy_process_group()
