@@ -1,0 +1,1 @@
+"""Speed and memory beside the peers, in one run: `python -m benchmark`."""

@@ -1,0 +1,85 @@
+"""Measures every op beside its peers, writes results.json, and prints tables and draws plots from it."""
+
+import argparse
+import concurrent.futures
+import importlib.metadata
+import json
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+import torch
+import triton
+from tqdm import tqdm
+
+import gems_dropout
+from benchmark import host, kernels, plots, report, steps
+from benchmark.cases import CASES, FULL_SIZE
+from benchmark.contenders import OURS, peer_versions
+from benchmark.kernels import Job
+
+PARTS = ("kernels", "sweep", "steps", "host")
+
+
+def _jobs(part: str, pattern: str) -> list[Job]:
+    cases = [case for case in CASES.values() if pattern in case.name]
+    if part == "kernels":
+        return [Job(case.name, dtype, FULL_SIZE, False) for case in cases for dtype in case.dtypes]
+    return [Job(case.name, "bfloat16", 2**power, True) for case in cases if case.swept for power in range(10, 31, 2)]
+
+
+def _compile_in_parallel(jobs: list[Job]) -> None:
+    jobs = [job for job in jobs if job.count in (2**10, 2**16, FULL_SIZE)]
+    workers = min(os.cpu_count() or 1, 12, torch.cuda.mem_get_info()[0] // (6 * 2**30)) or 1
+    with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        list(tqdm(pool.map(kernels.warm_up, jobs), "compiling", len(jobs)))
+
+
+def _machine(parts: list[str]) -> dict[str, str]:
+    ours = {"PyTorch": torch.__version__, "Triton": triton.__version__, OURS: gems_dropout.__version__}
+    models = {"transformers": importlib.metadata.version("transformers")} if "steps" in parts else {}
+    return {"GPU": torch.cuda.get_device_name(), **ours, **peer_versions(), **models}
+
+
+def _measure(parts: list[str], pattern: str, file: Path) -> None:
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Idle pools would disturb the host's times.
+    results: dict = {"machine": _machine(parts)}
+    jobs = {part: _jobs(part, pattern) for part in ("kernels", "sweep") if part in parts}
+    if jobs:
+        _compile_in_parallel([job for each in jobs.values() for job in each])
+    for part in parts:
+        if part == "host":
+            results[part] = host.measure()
+        else:
+            measure, items = (steps.measure, steps.MODELS) if part == "steps" else (kernels.measure, jobs[part])
+            results[part] = [row for item in tqdm(items, part) for row in measure(item)]
+        rounded = json.dumps(json.loads(json.dumps(results), parse_float=lambda digits: round(float(digits), 2)))
+        file.write_text(rounded.replace("}, {", "},\n{") + "\n")
+        torch.cuda.empty_cache()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmark", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--case", default="", metavar="TEXT", help="only the ops whose names contain this")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmark"), metavar="DIRECTORY")
+    parser.add_argument("--redraw", action="store_true", help="measure nothing, and use the JSON that is there")
+    options = parser.parse_args()
+    file = options.output / "results.json"
+    if not options.redraw:
+        if gems_dropout.device == "cpu" or not torch.cuda.is_available():
+            sys.exit("The benchmark needs a GPU, with Triton's interpreter off.")
+        if not any(options.case in name for name in CASES):
+            parser.error(f"no case's name contains {options.case!r}")
+        options.output.mkdir(parents=True, exist_ok=True)
+        _measure(options.parts, options.case, file)
+    results = json.loads(file.read_text())
+    print(report.markdown(results))
+    plots.draw(results, options.output)
+    if any(row["contender"].startswith(OURS) for row in report.failures(results)):
+        sys.exit("gems_dropout failed a case.")
+
+
+if __name__ == "__main__":
+    main()
