@@ -59,8 +59,7 @@ def _drop(
     if inplace:
         arguments.check_inplace(input)
     shards = shards_of(input)
-    strides = row_major([1 if dim in shared else size for dim, size in enumerate(input.shape)])
-    strides = tuple([0 if dim in shared else stride for dim, stride in enumerate(strides)])
+    strides = row_major(input.shape, shared)
     settings = (_own_key(shards, key, generator), float(p), form, strides, shards.start(strides))
     if inplace and is_plain_eager(input, settings[0]):
         return drop_in_place(input, *settings)
@@ -232,7 +231,7 @@ def dropout_add_norm(
         float(eps),
         norm == "layer",
         arithmetic_type(total_dtype) if residual_in_fp32 else total_dtype,
-        bool(prenorm),
+        bool(prenorm) or (input.requires_grad and torch.is_grad_enabled()),
         *_row_mask(shards, p, training, key, generator),
     )
     return (shards.join(output), shards.join(total)) if prenorm else shards.join(output)

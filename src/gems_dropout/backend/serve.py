@@ -10,7 +10,7 @@ from gems_dropout.ops.dropout import DropoutCall
 from gems_dropout.ops.native_dropout import draw_with_mask
 from gems_dropout.ops.native_dropout_backward import scale_by_mask
 from gems_dropout.ops.noise import NoiseCall
-from gems_dropout.runtime.torch_private import hidden_from_dynamo, is_plain_tensor, is_plain_thread
+from gems_dropout.runtime.torch_private import applier, hidden_from_dynamo, is_plain_tensor, is_plain_thread
 from gems_dropout.streams.stock import Revision
 
 Call = DropoutCall | NoiseCall
@@ -34,11 +34,14 @@ class ReplayedDropout(torch.autograd.Function):
         return ctx.call.backward(grad), None, None
 
 
+_apply_replayed = applier(ReplayedDropout)
+
+
 def _replayed(op: Op, revision: Revision, input: torch.Tensor, p: float) -> tuple[torch.Tensor, int]:
     call = op.noise.draw(input, p) if op.noise else DropoutCall.draw(input, p, revision)
     inplace, bytes_not_saved = op.is_inplace, 0
     if input.requires_grad and torch.is_grad_enabled():
-        output, bytes_not_saved = ReplayedDropout.apply(input, call, inplace), call.bytes_stock_saves(input)
+        output, bytes_not_saved = _apply_replayed(input, call, inplace), call.bytes_stock_saves(input)
     elif inplace:
         torch.autograd.graph.increment_version(input)
         output = call.forward_into(input, input)

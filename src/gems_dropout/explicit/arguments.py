@@ -15,7 +15,7 @@ NORMS = ("layer", "rms")
 
 
 def check_probability(p: Any) -> None:
-    if not isinstance(p, float | int | torch.SymFloat | numbers.Real):
+    if not isinstance(p, (float, int, torch.SymFloat, numbers.Real)):
         raise TypeError(f"p must be a number, but got {type(p).__name__}")
     if not 0 <= p <= 1:  # type: ignore[operator]
         raise ValueError(f"p has to be between 0 and 1, but got {p}")
@@ -45,7 +45,7 @@ def check_key(key: Any, device: torch.device) -> None:
             raise ValueError(f"key must have one element, but has the shape {tuple(key.shape)}")
         if key.device.type != device.type or device.index not in (None, key.device.index):
             raise ValueError(f"key is on {key.device}, but the mask is needed on {device}")
-    elif isinstance(key, bool) or not isinstance(key, int | torch.SymInt):
+    elif isinstance(key, bool) or not isinstance(key, (int, torch.SymInt)):
         raise TypeError(f"key must be an int or a one-element int64 tensor, but got {type(key).__name__}")
 
 

@@ -13,7 +13,7 @@ from gems_dropout.ops.alpha import SELU_SATURATION, Alpha, alpha_scale
 from gems_dropout.ops.scale import Scale
 from gems_dropout.runtime.device import is_served
 from gems_dropout.runtime.floats import arithmetic_type
-from gems_dropout.runtime.torch_private import hidden_from_dynamo
+from gems_dropout.runtime.torch_private import applier, hidden_from_dynamo
 from gems_dropout.streams.portable import PortablePattern, inverse_keep, portable_mask
 
 # The op's `form`. Exported programs hold these words, so they stay as they are.
@@ -67,13 +67,16 @@ def fill(
     return output
 
 
+_IN_PLACE = None  # instead of a function that computes the op
+
+
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: torch.Tensor, key: torch.Tensor, settings: tuple, inplace: bool) -> torch.Tensor:
+    def forward(ctx: Any, input: torch.Tensor, key: torch.Tensor, settings: tuple, compute: Any) -> torch.Tensor:
         ctx.save_for_backward(key)
         ctx.settings = settings
-        if not inplace:
-            return DROPOUT.below_autograd(input, key, *settings)
+        if compute is not _IN_PLACE:
+            return compute(input, key, *settings)
         ctx.mark_dirty(input)
         return fill(input, input, key, *settings)
 
@@ -85,18 +88,19 @@ class _Dropout(torch.autograd.Function):
         return DROPOUT(grad, *ctx.saved_tensors, p, form, strides, start), None, None, None
 
 
+_apply = applier(_Dropout)
 DROPOUT = Operator(
     "dropout(Tensor input, Tensor key, float p, str form, SymInt[] strides, SymInt start) -> Tensor",
     run=lambda input, *rest: fill(torch.empty_like(input), input, *rest),
     fake=lambda input, *rest: torch.empty_like(input),
     formula=_formula,
-    differentiate=lambda input, key, *settings: _Dropout.apply(input, key, settings, False),
+    differentiate=lambda compute, input, key, *settings: _apply(input, key, settings, compute),
 )
 
 
 def drop_in_place(input: torch.Tensor, key: torch.Tensor, *settings: Any) -> torch.Tensor:
     """For a plain eager call."""
     if input.requires_grad and torch.is_grad_enabled():
-        return _Dropout.apply(input, key, settings, True)
+        return _apply(input, key, settings, _IN_PLACE)
     torch.autograd.graph.increment_version(input)
     return fill(input, input, key, *settings)

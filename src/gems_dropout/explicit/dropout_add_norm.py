@@ -15,7 +15,7 @@ from gems_dropout.ops import dropout_add_norm as kernels
 from gems_dropout.ops.rowwise import Optional
 from gems_dropout.runtime.device import is_served
 from gems_dropout.runtime.floats import arithmetic_type
-from gems_dropout.runtime.torch_private import hidden_from_dynamo
+from gems_dropout.runtime.torch_private import applier, hidden_from_dynamo
 
 Results = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -151,9 +151,9 @@ def _backward_run(*arguments: Any) -> Results:
 
 class _DropoutAddNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Results:
+    def forward(ctx: Any, compute: Any, *arguments: Any) -> Results:
         call = _Forward(*arguments)
-        output, total, moments = DROPOUT_ADD_NORM.below_autograd(*call)
+        output, total, moments = compute(*call)
         ctx.save_for_backward(total, moments, call.weight, call.key)
         ctx.mark_non_differentiable(moments)
         ctx.set_materialize_grads(False)
@@ -165,7 +165,7 @@ class _DropoutAddNorm(torch.autograd.Function):
     @hidden_from_dynamo
     def backward(ctx: Any, grad: Optional, grad_total: Optional, _: None) -> tuple[Optional, ...]:
         total, moments, weight, key = ctx.saved_tensors
-        needs, (input_dtype, residual_dtype) = ctx.needs_input_grad, ctx.dtypes
+        needs, (input_dtype, residual_dtype) = ctx.needs_input_grad[1:], ctx.dtypes
         if grad is None:
             grad = torch.zeros_like(total, dtype=input_dtype)
         wanted = (residual_dtype if needs[1] else None, 3 if needs[4] else 2 if needs[3] else 1)
@@ -173,13 +173,18 @@ class _DropoutAddNorm(torch.autograd.Function):
             grad, grad_total, total, moments, weight, *ctx.norm, *wanted, key, *ctx.mask
         )
         per_column = [sums[at] if needed else None for at, needed in enumerate(needs[2:5])]
-        return grad_input, grad_residual if needs[1] else None, *per_column, *[None] * (len(needs) - 5)
+        return None, grad_input, grad_residual if needs[1] else None, *per_column, *[None] * (len(needs) - 5)
 
 
-def _differentiate(*arguments: Any) -> Results:
+_apply = applier(_DropoutAddNorm)
+
+
+def _differentiate(compute: Any, *arguments: Any) -> Results:
     call = _Forward(*arguments)
-    output, total, moments = _DropoutAddNorm.apply(*call._replace(keep_total=True))
-    return (output, total, moments) if call.keep_total else (output, total.new_empty(0), moments.new_empty(0))
+    if call.keep_total:
+        return _apply(compute, *call)
+    output, total, moments = _apply(compute, *call._replace(keep_total=True))
+    return output, total.new_empty(0), moments.new_empty(0)
 
 
 DROPOUT_ADD_NORM = Operator(

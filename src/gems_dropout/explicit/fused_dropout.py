@@ -12,11 +12,11 @@ from gems_dropout.ops.activations import ACTIVATIONS
 from gems_dropout.ops.rowwise import Optional
 from gems_dropout.runtime.device import is_served
 from gems_dropout.runtime.floats import arithmetic_type
-from gems_dropout.runtime.torch_private import hidden_from_dynamo
+from gems_dropout.runtime.torch_private import applier, hidden_from_dynamo
 
 
 def _fake(input: torch.Tensor, bias: Optional, residual: Optional, *_: Any) -> torch.Tensor:
-    return input.new_empty(input.shape, dtype=input.dtype if residual is None else residual.dtype)
+    return empty_if(True, input, input.dtype if residual is None else residual.dtype)
 
 
 def _formula(input: torch.Tensor, bias: Optional, residual: Optional, activation: str, *mask: Any) -> torch.Tensor:
@@ -83,28 +83,21 @@ def _backward_run(
 
 class _FusedDropout(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        input: torch.Tensor,
-        bias: Optional,
-        residual: Optional,
-        activation: str,
-        key: Optional,
-        *settings: Any,
-    ) -> torch.Tensor:
-        ctx.save_for_backward(key, *((input, bias) if activation else (None, None)))
-        ctx.activation, ctx.dtype, ctx.settings = activation, input.dtype, settings
-        return FUSED_DROPOUT.below_autograd(input, bias, residual, activation, key, *settings)
+    def forward(ctx: Any, compute: Any, *arguments: Any) -> torch.Tensor:
+        input, bias, _, ctx.activation, key, *ctx.settings = arguments
+        ctx.save_for_backward(key, *((input, bias) if ctx.activation else (None, None)))
+        ctx.dtype = input.dtype
+        return compute(*arguments)
 
     @staticmethod
     @hidden_from_dynamo
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Optional, ...]:
         key, input, bias = ctx.saved_tensors
-        _, needs_bias, needs_residual = ctx.needs_input_grad[:3]
+        needs_bias, needs_residual = ctx.needs_input_grad[2:4]
         grad_input, grad_bias = FUSED_DROPOUT_BACKWARD(
             grad, input, bias, ctx.activation, ctx.dtype, needs_bias, key, *ctx.settings
         )
-        return grad_input, grad_bias if needs_bias else None, grad if needs_residual else None, *[None] * 5
+        return None, grad_input, grad_bias if needs_bias else None, grad if needs_residual else None, *[None] * 5
 
 
 FUSED_DROPOUT = Operator(
@@ -112,7 +105,7 @@ FUSED_DROPOUT = Operator(
     _run,
     _fake,
     _formula,
-    _FusedDropout.apply,
+    applier(_FusedDropout),
 )
 FUSED_DROPOUT_BACKWARD = Operator(
     "fused_dropout_backward(Tensor grad, Tensor? input, Tensor? bias, str activation, ScalarType input_dtype, "

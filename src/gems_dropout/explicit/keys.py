@@ -30,4 +30,5 @@ KEY_FROM_INT = Operator(
 def key_tensor(key: Key, device: torch.device) -> torch.Tensor:
     if isinstance(key, torch.Tensor):
         return key
-    return KEY_FROM_INT(key // 2**32 % 2**32, key % 2**32, device)
+    make = KEY_FROM_INT.op if torch.compiler.is_compiling() or isinstance(key, torch.SymInt) else _from_halves
+    return make(key // 2**32 % 2**32, key % 2**32, device)

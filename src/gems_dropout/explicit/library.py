@@ -8,25 +8,27 @@ import torch
 from gems_dropout.runtime import torch_private
 
 _library = torch.library.Library("gems_dropout", "DEF")
+_NOT_TENSORS = frozenset({bool, int, float, str, tuple, type(None)})
 
 
-def is_plain_eager(*arguments: Any) -> bool:
+def is_plain_eager(*tensors: torch.Tensor) -> bool:
     """Whether nothing traces, wraps or transforms a call, so that it may skip the dispatcher."""
-    if torch.compiler.is_compiling() or not torch_private.is_plain_thread():
+    if torch.compiler.is_compiling():
         return False
-    for argument in arguments:  # `all` with a generator costs a microsecond more.
-        if isinstance(argument, torch.Tensor) and not torch_private.is_plain_tensor(argument):
-            return False
-    return True
+    return torch_private.is_plain_thread() and all(map(torch_private.is_plain_tensor, tensors))
+
+
+def _needs_grad(tensors: list[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and True in [each.requires_grad for each in tensors]
 
 
 class Operator:
     """An op in the `gems_dropout` namespace.
 
     `run` computes it and `fake` gives its results' shapes. `formula` is the same op in differentiable tensor
-    operations, for `torch.func` and forward AD. `differentiate` applies its `autograd.Function`; an op without one
-    is differentiated through its formula. `torch.library.custom_op` would refuse the former and drop the latter's
-    tangents.
+    operations, for `torch.func` and forward AD. `differentiate(compute, *arguments)` applies its `autograd.Function`,
+    whose forward calls `compute`; an op without one is differentiated through its formula.
+    `torch.library.custom_op` would refuse the former and drop the latter's tangents.
     """
 
     def __init__(
@@ -39,7 +41,8 @@ class Operator:
     ) -> None:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.op = getattr(torch.ops.gems_dropout, name).default
-        self._run, self._formula, self._differentiate = run, formula, differentiate or formula
+        self._run, self._formula = run, formula
+        self._differentiate = differentiate or self._through_formula
         _library.impl(name, self._backend_kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, fake, lib=_library)
         if formula:
@@ -48,21 +51,21 @@ class Operator:
             _library.impl(name, formula, "Batched")
 
     def __call__(self, *arguments: Any) -> Any:
-        if is_plain_eager(*arguments):
-            return self._differentiate(*arguments) if self._needs_grad(arguments) else self._run(*arguments)  # type: ignore[misc]
-        return self.op(*arguments)
+        if torch.compiler.is_compiling():
+            return self.op(*arguments)
+        # `Tensor`'s metaclass makes `isinstance` slow on everything else.
+        tensors = [each for each in arguments if type(each) not in _NOT_TENSORS and isinstance(each, torch.Tensor)]
+        if not is_plain_eager(*tensors):
+            return self.op(*arguments)
+        return self._differentiate(self._run, *arguments) if _needs_grad(tensors) else self._run(*arguments)
 
-    def below_autograd(self, *arguments: Any) -> Any:
-        if is_plain_eager(*arguments):
-            return self._run(*arguments)
+    def _through_formula(self, compute: Callable[..., Any], *arguments: Any) -> Any:
+        assert self._formula
+        return self._formula(*arguments)
+
+    def _below_autograd(self, *arguments: Any) -> Any:
         with torch_private.below_autograd():
             return self.op(*arguments)
-
-    @staticmethod
-    def _needs_grad(arguments: tuple) -> bool:
-        return torch.is_grad_enabled() and any(
-            isinstance(each, torch.Tensor) and each.requires_grad for each in arguments
-        )
 
     @torch_private.hidden_from_dynamo
     def _backend_kernel(self, *arguments: Any) -> Any:
@@ -70,7 +73,8 @@ class Operator:
 
     @torch_private.hidden_from_dynamo
     def _autograd_kernel(self, *arguments: Any) -> Any:
-        assert self._formula and self._differentiate
         if torch_private.is_transformed():
-            return self._formula(*arguments)
-        return self._differentiate(*arguments) if self._needs_grad(arguments) else self.below_autograd(*arguments)
+            return self._through_formula(self._below_autograd, *arguments)
+        if _needs_grad([each for each in arguments if isinstance(each, torch.Tensor)]):
+            return self._differentiate(self._below_autograd, *arguments)
+        return self._below_autograd(*arguments)

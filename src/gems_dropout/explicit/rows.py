@@ -36,4 +36,6 @@ def column_sums(value: torch.Tensor) -> torch.Tensor:
 
 def empty_if(wanted: bool, like: torch.Tensor, dtype: torch.dtype, shape: Any = None) -> torch.Tensor:
     """A row-major result, or a placeholder with no elements, since an op cannot return None."""
-    return like.new_empty((like.shape if shape is None else shape) if wanted else (0,), dtype=dtype)
+    if wanted and shape is None:
+        return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+    return like.new_empty(shape if wanted else 0, dtype=dtype)

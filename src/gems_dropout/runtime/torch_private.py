@@ -70,7 +70,7 @@ def is_plain_call(keyset: Any, tensor: torch.Tensor) -> bool:
 
 def is_plain_tensor(tensor: torch.Tensor) -> bool:
     """Whether the tensor is nothing but strided memory."""
-    return CAN_INSPECT_CALLS and is_plain_call(_keys_of(tensor), tensor)
+    return CAN_INSPECT_CALLS and type(tensor) in _PLAIN_CLASSES and not _keys_of(tensor).raw_repr() & _UNUSUAL_KEYS
 
 
 def is_plain_thread() -> bool:
@@ -101,6 +101,14 @@ def modes_suspended() -> Iterator[None]:
 below_autograd = _find("_C._AutoDispatchBelowAutograd", torch.no_grad)
 
 # Autograd
+
+_FunctionBase = _find("_C._FunctionBase")
+
+
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for calls outside `torch.func`, without the Python that looks for transforms."""
+    return function.apply if _FunctionBase is None else super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
 
 _graph_task = _find("_C._current_graph_task_id", lambda: -1)
 backward_retains_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)

@@ -3,6 +3,7 @@
 Users store keys, so this definition never changes.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ def inverse_keep(p: float) -> float:
     return 0.0 if p == 1 else 1 / (1 - p)
 
 
+@functools.lru_cache(maxsize=1024)
 def state_for(p: float) -> State:
     # Kernels compare in 32 bits. At p = 1 the one word that then passes is scaled by 0.
     return State(threshold=min(threshold(p), 2**32 - 1))

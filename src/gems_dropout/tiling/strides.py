@@ -43,8 +43,10 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Ints:
     return tuple(strides)
 
 
-def row_major(shape: Sequence[int]) -> Ints:
-    return dense_strides(shape, range(len(shape)))
+def row_major(shape: Sequence[int], shared: Sequence[int] = ()) -> Ints:
+    """Row-major strides, as if the `shared` dimensions had size 1 and were then expanded."""
+    dims = range(len(shape))
+    return dense_strides(shape, [dim for dim in dims if dim not in shared] if shared else dims)
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
