@@ -38,8 +38,8 @@ class Tuning(NamedTuple):
     prefetched_tiles: int = 0
 
 
-FORWARD = Tuning(least_tile=2048, elements_per_thread=16)
-BACKWARD = Tuning(least_tile=2048, elements_per_thread=16, warps_per_multiprocessor=16, prefetched_tiles=2)
+FORWARD = Tuning(least_tile=4096, elements_per_thread=32)
+BACKWARD = Tuning(least_tile=4096, elements_per_thread=32, warps_per_multiprocessor=8, prefetched_tiles=2)
 
 
 @triton.jit
@@ -72,6 +72,7 @@ def dropout_add_norm_kernel(
     total = load_rows(input_ptr, tile, input_layout)
     if residual_ptr is not None:
         residual = load_rows(residual_ptr, tile, residual_layout)
+    tl.debug_barrier()  # Without it the assembler moves the loads after Philox, which then hides none of their wait.
     if input_bias_ptr is not None:
         total += load_parameter(input_bias_ptr, tile, rows)
     if key_ptr is not None:
@@ -169,11 +170,11 @@ def _plan(kernel: object, operands: Operands, tuning: Tuning, constants: tuple) 
     return Launch(kernel, rows.grid, geometry, warps=warps, fuse_products=True), rows
 
 
-def _stages(tuning: Tuning, *loaded: Optional) -> int:
+@functools.lru_cache(maxsize=1024)
+def _stages(width: int, bytes_per_column: int, device: torch.device) -> int:
     """One more than the tiles to prefetch into shared memory, of which half is left for other programs."""
-    tensors = [tensor for tensor in loaded if tensor is not None]
-    tile = max(whole_row(tensors[0].shape[-1]), tuning.least_tile) * sum(each.element_size() for each in tensors)
-    return 1 + min(tuning.prefetched_tiles, shared_memory_bytes(tensors[0].device) // 2 // tile)
+    tile = max(whole_row(width), BACKWARD.least_tile) * bytes_per_column
+    return 1 + min(BACKWARD.prefetched_tiles, shared_memory_bytes(device) // 2 // tile)
 
 
 class Parameters(NamedTuple):
@@ -208,7 +209,8 @@ def backward(
 ) -> torch.Tensor:
     """Fill the input's and the residual's gradients. Return the first `sums` of the parameters' gradients."""
     total, moments, weight = saved
-    constants = (centred, sums, _stages(BACKWARD, grad, grad_total, total))
+    loaded = grad.element_size() + total.element_size() + (0 if grad_total is None else grad_total.element_size())
+    constants = (centred, sums, _stages(grad.shape[-1], loaded, grad.device))
     launch, rows = _plan(
         dropout_add_norm_backward_kernel, Operands.of(mask, grad, grad_total, total), BACKWARD, constants
     )

@@ -28,7 +28,7 @@ from gems_dropout.tiling.vectors import PROGRAM_THREADS
 
 FORWARD_VECTORS = 2  # per thread
 BACKWARD_VECTORS = 2
-BACKWARD_PROGRAMS = 16  # per multiprocessor, where they sum the bias's gradient
+BACKWARD_PROGRAMS = 32  # per multiprocessor, where they sum the bias's gradient
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from gems_dropout.tiling.strides import Ints, Run, runs_of
 
 MAX_WIDTH = 8
 PROGRAM_THREADS = 128
-VECTORS_PER_THREAD = 2
+VECTORS_PER_THREAD = 1
 INTERPRETER_BLOCK = 2**16
 
 
