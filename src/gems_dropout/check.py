@@ -38,7 +38,7 @@ def _against_stock(op: Op) -> dict[str, bool]:
     kinds = [
         selfcheck.Kind(op, current_device(), dtype, width)
         for dtype in sorted(FLOAT_TYPES, key=str)
-        for width in ((1, 2, 4, 8) if selfcheck.has_widths(op) else (1,))
+        for width in ((1, 2, 4, 8) if op.has_widths else (1,))
         if width * dtype.itemsize <= STOCK_VECTOR_BYTES
     ]
     return {f"{kind.dtype} by {kind.width}": selfcheck.probe(kind) is not None for kind in kinds}

@@ -23,7 +23,7 @@ def unchecked(monkeypatch):
 
 @pytest.fixture
 def other_pytorch(monkeypatch):
-    """Replaces stock's `dropout`, as the probe sees it. Gives the generator and the list of probes."""
+    """Replaces stock's `dropout` and `native_dropout`, as the probe sees them. Gives the generator and the probes."""
     with generator_at(11, 8) as generator:
         probes = []
 
@@ -33,7 +33,8 @@ def other_pytorch(monkeypatch):
                 keep, advance = reference.fused_keep(input, 1 - p, gpu, packed=packed)
                 generator.set_offset(gpu.offset + advance + extra_advance)
                 probes.append(input.numel())
-                return reference._Scaled.apply(input, keep, p)
+                output = reference._Scaled.apply(input, keep, p)
+                return output if op.name == "dropout" else (output, keep)
 
             monkeypatch.setattr(selfcheck, "call_stock", call_stock)
             return generator, probes

@@ -1,10 +1,11 @@
 import warnings
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 import gems_dropout
-from helpers import ON_GPU, leaf, output_of, reasons, served, values
+from helpers import ON_GPU, leaf, output_of, reasons, rng_state, served, values
 
 KEY = gems_dropout.device.upper()
 
@@ -83,6 +84,25 @@ def test_small_calls_go_to_stock_on_a_gpu_alone():
     assert reasons("dropout") == ({"fewer elements than min_elements"} if ON_GPU else set())
     gems_dropout.enable(min_elements=8)
     assert is_served_now()
+
+
+@pytest.mark.parametrize(
+    ("op", "make", "reason"),
+    [
+        (torch.dropout, lambda: values(8).int(), "unsupported arguments"),
+        (torch.dropout_, lambda: leaf(8), "cannot be written in place"),
+        (torch.dropout_, lambda: values(1).expand(8), "cannot be written in place"),
+    ],
+)
+def test_a_refused_small_call_draws_nothing(monkeypatch, op, make, reason):
+    monkeypatch.setattr("gems_dropout.backend.switch.INTERPRETED", False)
+    gems_dropout.enable(min_elements=9)
+    input, state = make(), rng_state()
+    with pytest.raises(RuntimeError):
+        op(input, 0.5, True)
+    assert torch.equal(rng_state(), state) and reasons() == {reason}
+    op(values(8), 0.5, True)
+    assert reasons() == {reason, "fewer elements than min_elements"}
 
 
 @pytest.mark.parametrize(("once", "lines"), [(False, 2), (True, 1)])

@@ -37,7 +37,7 @@ def argument_check(op: Op) -> ArgumentCheck:
             return reasons.UNSUPPORTED
         return reasons.NOTHING_TO_DRAW if train is False or p == 1 else None
 
-    def legacy(input: torch.Tensor, keep: float, generator: torch.Generator | None = None) -> str | None:
+    def legacy(input: torch.Tensor, keep: float, generator: torch.Generator | None) -> str | None:
         is_foreign = generator is not None and generator.device.type != input.device.type
         return reasons.UNSUPPORTED if is_foreign or not 0 < keep <= 1 or input.dtype not in FLOAT_TYPES else None
 
@@ -52,6 +52,8 @@ def argument_check(op: Op) -> ArgumentCheck:
 
 def reason_from_circumstances(op: Op, input: torch.Tensor) -> str | None:
     """For a call whose arguments are fine."""
+    if not input.numel():
+        return reasons.NOTHING_TO_DRAW
     if not is_served(input):
         return reasons.NOT_PLAIN
     if not torch_private.is_plain_thread():

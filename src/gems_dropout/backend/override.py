@@ -18,8 +18,9 @@ from gems_dropout.backend.stats import counters
 from gems_dropout.backend.table import Family, Op
 from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.device import DISPATCH_KEY, is_capturing
+from gems_dropout.runtime.floats import FLOAT_TYPES
 from gems_dropout.runtime.generator import generator_lock, rewound_on_error
-from gems_dropout.runtime.torch_private import is_plain_call
+from gems_dropout.runtime.torch_private import PLAIN_CLASSES, is_plain_call
 from gems_dropout.streams.stock import Revision
 
 # A thread on its way into a kernel that has just been unregistered crashes unless a handle keeps the kernel alive.
@@ -84,38 +85,45 @@ class Override:
             torch_private.route_tracing(self.op.name, key, around_override=False)
 
     def _kernel(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        op, check_arguments = self.op, argument_check(self.op)
+        op, is_inplace, check_arguments = self.op, self.op.is_inplace, argument_check(self.op)
         stock_calls, note_caller, thread_id = counters[op.name].stock_calls, _callers.add, threading.get_ident
 
+        def objection(keyset: Any, input: torch.Tensor, second: Any, third: Any) -> str | None:
+            return check_arguments(input, second, third) if is_plain_call(keyset, input) else reasons.NOT_PLAIN
+
         @torch_private.hidden_from_dynamo
-        def kernel(keyset: Any, input: torch.Tensor, *rest: Any) -> Any:
+        def kernel(keyset: Any, input: torch.Tensor, second: Any, third: Any = None) -> Any:
             note_caller(thread_id())
             if not self.is_on or bypass.on:
-                return stock(keyset, input, *rest)
-            reason = check_arguments(input, *rest) if is_plain_call(keyset, input) else reasons.NOT_PLAIN
-            if reason is None:
-                count = input.numel()
-                # Inside `recompute_outputs()` the caller has asked for memory, which only a served call saves.
-                if count < self.min_elements and recompute.active.scope is None:
-                    stock_calls[reasons.SMALL] += 1
-                    with generator_lock:
-                        return stock(keyset, input, *rest)
-                reason = reason_from_circumstances(op, input) if count else reasons.NOTHING_TO_DRAW
+                return stock(keyset, input, second, third)
+            # Small calls pay for every look, so they get only those that keep a refused call from drawing.
+            count = input.numel() if type(input) in PLAIN_CLASSES else None
+            if (
+                type(count) is int  # Comparing a symbolic size would specialise a traced program on it.
+                and count < self.min_elements
+                and input.dtype in FLOAT_TYPES
+                and recompute.active.scope is None  # Its caller has asked for memory, which only a served call saves.
+                and not (is_inplace and objection(keyset, input, second, third))
+            ):
+                stock_calls[reasons.SMALL] += 1
+                with generator_lock:
+                    return stock(keyset, input, second, third)
+            reason = objection(keyset, input, second, third) or reason_from_circumstances(op, input)
             if reason is None:
                 revision = revision_for(op, input)
                 if revision is not None:
-                    return self._serve(revision, input, rest)
+                    return self._serve(revision, input, second, third)
                 reason = reasons.MISMATCH
             stock_calls[reason] += 1
             if reason in (reasons.UNSUPPORTED, reasons.UNWRITABLE) and not is_capturing(input.device):
                 with rewound_on_error(input.device):  # Stock draws first and objects afterwards.
-                    return stock(keyset, input, *rest)
-            return stock(keyset, input, *rest)
+                    return stock(keyset, input, second, third)
+            return stock(keyset, input, second, third)
 
         return kernel
 
-    def _serve(self, revision: Revision, input: torch.Tensor, rest: tuple) -> Any:
-        result, bytes_not_saved = serve(self.op, revision, input, *rest)
+    def _serve(self, revision: Revision, input: torch.Tensor, second: Any, third: Any) -> Any:
+        result, bytes_not_saved = serve(self.op, revision, input, second, third)
         live = counters[self.op.name]
         live.triton_calls += 1
         live.bytes_not_saved += bytes_not_saved

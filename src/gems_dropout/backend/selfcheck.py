@@ -33,8 +33,8 @@ class _Bypass(threading.local):
 
 
 bypass = _Bypass()
-verdicts: dict[Kind, Revision | None] = {}
-_warned: set[tuple[str, torch.device]] = set()
+verdicts: dict[tuple, Revision | None] = {}  # by kind
+_warned: set[torch.device] = set()
 
 
 @contextlib.contextmanager
@@ -45,10 +45,6 @@ def _bypassed() -> Iterator[None]:
         yield
     finally:
         bypass.on, recompute.active.scope = earlier
-
-
-def has_widths(op: Op) -> bool:
-    return op.noise is None and op.family is not Family.READS_MASK
 
 
 def call_stock(op: Op, *arguments: Any) -> Any:
@@ -102,16 +98,17 @@ def revision_for(op: Op, input: torch.Tensor) -> Revision | None:
     """The revision to serve this call with, or None if stock matches none."""
     if INTERPRETED:
         return Revision.BLOCK_PER_VISIT  # There is no GPU whose stock could be asked.
-    kind = Kind(op, input.device, input.dtype, vector_width(input) if has_widths(op) else 1)
-    try:
-        return verdicts[kind]
-    except KeyError:
-        verdict = verdicts[kind] = probe(kind)
-    if verdict is None and (op.name, kind.device) not in _warned:
-        _warned.add((op.name, kind.device))
+    device = input.device
+    kind = (op, device, input.dtype, vector_width(input) if op.has_widths else 1)
+    if kind not in verdicts:
+        verdicts[kind] = probe(Kind(*kind))
+    verdict = verdicts[kind]
+    # Once for each device: a handed-back `dropout` reaches `native_dropout`, which mismatches for the same cause.
+    if verdict is None and device not in _warned:
+        _warned.add(device)
         warnings.warn(
-            f"gems_dropout: this PyTorch's {op.name} gives other bits than ours for {kind.dtype} on {kind.device}, "
-            "so such calls go to stock. Run `gems-dropout check` for details.",
+            f"gems_dropout: this PyTorch's {op.name} gives other bits than ours for {input.dtype} on {device}, "
+            "so such calls go to stock. `gems-dropout check` lists every op that differs.",
             RuntimeWarning,
             stacklevel=1,
         )

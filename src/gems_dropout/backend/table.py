@@ -1,8 +1,9 @@
 """The overridden ops, and what differs between them."""
 
+import dataclasses
 import enum
+import functools
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from gems_dropout.ops.alpha_dropout import ALPHA_DROPOUT
 from gems_dropout.ops.dropout_ import INPLACE_DROPOUT
@@ -21,23 +22,29 @@ class Family(enum.Enum):
     READS_MASK = enum.auto()
 
 
-class Op(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)  # Hashing by identity is quicker.
+class Op:
     name: str
     family: Family
     noise: NoiseOp | None = None
 
-    @property
+    @functools.cached_property
     def is_inplace(self) -> bool:
         return self.name.endswith("_")
 
-    @property
+    @functools.cached_property
     def is_per_channel(self) -> bool:
         return self.name.startswith("feature")
 
-    @property
+    @functools.cached_property
     def is_legacy(self) -> bool:
         """The older pair has uint8 masks, and takes the probability of keeping."""
         return self.name.startswith("_")
+
+    @functools.cached_property
+    def has_widths(self) -> bool:
+        """Whether stock's draw depends on the width of its vectors."""
+        return self.noise is None and self.family is not Family.READS_MASK
 
     @property
     def default_min_elements(self) -> int:

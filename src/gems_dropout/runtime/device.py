@@ -40,6 +40,12 @@ def has_gpu() -> bool:
     return torch.cuda.device_count() > 0
 
 
+@functools.cache
+def is_gpu(device: torch.device) -> bool:
+    """Cached, because `device.type` formats a new string each time."""
+    return device.type == GPU_TYPE
+
+
 def is_served(tensor: torch.Tensor) -> bool:
     """Whether Triton kernels can run on this tensor's device."""
     return tensor.is_cpu if INTERPRETED else tensor.is_cuda
@@ -51,7 +57,7 @@ def current_device() -> torch.device:
 
 @functools.cache
 def capacity(device: torch.device) -> Capacity:
-    if device.type != GPU_TYPE:
+    if not is_gpu(device):
         return H100
     properties = torch.cuda.get_device_properties(device)
     return Capacity(properties.multi_processor_count, properties.max_threads_per_multi_processor)
@@ -64,7 +70,7 @@ def max_warps() -> int:
 
 def is_capturing(device: torch.device) -> bool:
     """Whether work sent to this device is being recorded into a graph."""
-    if device.type != GPU_TYPE:
+    if not is_gpu(device):
         return False
     if torch.cuda.device_count() == 1:
         return torch.cuda.is_current_stream_capturing()
@@ -75,7 +81,7 @@ def is_capturing(device: torch.device) -> bool:
 @functools.cache
 def shared_memory_bytes(device: torch.device) -> int:
     """What one program may use."""
-    if device.type != GPU_TYPE:
+    if not is_gpu(device):
         return 227 * 1024
     properties = torch.cuda.get_device_properties(device)
     return getattr(properties, "shared_memory_per_block_optin", 48 * 1024)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from gems_dropout.runtime.device import Capacity, capacity, current_device
+from gems_dropout.runtime.device import Capacity, capacity, current_device, is_gpu
 from gems_dropout.runtime.locks import fork_safe_lock
 
 # Reading an offset and writing it back are two calls, and another thread may draw in between.
@@ -56,7 +56,7 @@ def drawing_capacity(device: torch.device) -> Capacity:
 
 
 def default_generator(device: torch.device) -> torch.Generator:
-    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+    return torch.cuda.default_generators[device.index] if is_gpu(device) else torch.default_generator
 
 
 def _current_generator(device: torch.device) -> torch.Generator | EmulatedGenerator:
@@ -66,7 +66,7 @@ def _current_generator(device: torch.device) -> torch.Generator | EmulatedGenera
 def reserve(device: torch.device, increment: int, generator: torch.Generator | None = None) -> tuple[int, int]:
     """The seed and offset of `increment` words per thread, a multiple of 4, that no other call gets."""
     source = generator or _current_generator(device)
-    if isinstance(source, torch.Generator) and device.type == "cpu":
+    if not is_gpu(device) and isinstance(source, torch.Generator):
         # The CPU generator has no offset, so each call takes a whole seed from it.
         seed = torch.empty((), dtype=torch.int64, device=device).random_(-(2**63), None, generator=source)
         return int(seed) % 2**64, 0

@@ -60,17 +60,17 @@ def _unusual_keys() -> int:
 
 
 _UNUSUAL_KEYS = _unusual_keys() if CAN_INSPECT_CALLS else -1
-_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_plain_call(keyset: Any, tensor: torch.Tensor) -> bool:
     """False for dispatch modes, subclasses, and fake, sparse, nested, batched or negated tensors."""
-    return CAN_INSPECT_CALLS and type(tensor) in _PLAIN_CLASSES and not keyset.raw_repr() & _UNUSUAL_KEYS
+    return CAN_INSPECT_CALLS and type(tensor) in PLAIN_CLASSES and not keyset.raw_repr() & _UNUSUAL_KEYS
 
 
 def is_plain_tensor(tensor: torch.Tensor) -> bool:
     """Whether the tensor is nothing but strided memory."""
-    return CAN_INSPECT_CALLS and type(tensor) in _PLAIN_CLASSES and not _keys_of(tensor).raw_repr() & _UNUSUAL_KEYS
+    return CAN_INSPECT_CALLS and type(tensor) in PLAIN_CLASSES and not _keys_of(tensor).raw_repr() & _UNUSUAL_KEYS
 
 
 def is_plain_thread() -> bool:
