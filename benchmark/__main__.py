@@ -30,7 +30,8 @@ def _jobs(part: str, pattern: str) -> list[Job]:
 
 
 def _compile_in_parallel(jobs: list[Job]) -> None:
-    jobs = [job for job in jobs if job.count in (2**10, 2**16, FULL_SIZE)]
+    # Other sizes share these kernels. The fused cases, which take longest, start first.
+    jobs = [job for job in reversed(jobs) if job.count <= 2**16 or job.count == FULL_SIZE]
     workers = min(os.cpu_count() or 1, 12, torch.cuda.mem_get_info()[0] // (6 * 2**30)) or 1
     with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         list(tqdm(pool.map(kernels.warm_up, jobs), "compiling", len(jobs)))

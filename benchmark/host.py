@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import gems_dropout
 from benchmark import timing
 from benchmark.cases import KEY, P
-from benchmark.contenders import ALWAYS, OURS, STOCK
+from benchmark.contenders import BACKENDS, STOCK
 from gems_dropout import functional
 from gems_dropout.backend import selfcheck
 
@@ -24,8 +24,7 @@ def small_call() -> dict[str, float]:
     input = torch.randn(4096, dtype=torch.bfloat16, device="cuda", requires_grad=True)
     variants = {
         STOCK: (F.dropout, contextlib.nullcontext),
-        OURS: (F.dropout, gems_dropout.use_gems),
-        ALWAYS: (F.dropout, lambda: gems_dropout.use_gems(min_elements=0)),
+        **{name: (F.dropout, context) for name, context in BACKENDS.items()},
         "functional.dropout": (functional.dropout, contextlib.nullcontext),
         "functional.dropout, key=": (functools.partial(functional.dropout, key=KEY), contextlib.nullcontext),
     }

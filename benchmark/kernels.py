@@ -96,15 +96,14 @@ def warm_up(job: Job) -> None:
             continue
 
 
-def measure(job: Job, only: tuple[str, ...] = ()) -> list[dict]:
+def measure(job: Job) -> list[dict]:
     trial = Trial(job)
     source, copy = trial.grad, torch.empty_like(trial.grad)
-    shared = job._asdict() | {"copy_us": timing.device_time(lambda: lambda: copy.copy_(source), min(trial.calls, 10))}
-    stock, rows = trial.results(trial.case.stock), []
+    copy_time = functools.partial(timing.device_time, lambda: lambda: copy.copy_(source), min(trial.calls, 10))
+    stock, rows, copies = trial.results(trial.case.stock), [], []
     for name, contender in contenders(trial.case, job.dtype, sweeping=job.sweeping).items():
-        if only and name not in only:
-            continue
-        rows.append(row := shared | {"contender": name})
+        copies.append(copy_time())
+        rows.append(row := job._asdict() | {"contender": name})
         gems_dropout.reset_stats()
         try:
             with contender.context():
@@ -116,4 +115,5 @@ def measure(job: Job, only: tuple[str, ...] = ()) -> list[dict]:
             continue
         row["forward_gb_per_s"] = 2 * source.nbytes / row["forward_us"] / 1e3  # counting one read and one write
         row["served"] = any(op.triton_calls for op in gems_dropout.stats().values())
-    return rows
+    # The quickest, because one slow copy would flatter every contender.
+    return [row | {"copy_us": min(copies)} for row in rows]

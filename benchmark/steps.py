@@ -9,24 +9,25 @@ from collections.abc import Callable, Iterator
 import torch
 
 import gems_dropout
-from benchmark.contenders import ALWAYS, COMPILED, OURS, STOCK
+from benchmark.contenders import BACKENDS, COMPILED, OURS, STOCK
 from benchmark.networks import Architecture, encoder_stack, lora_stack
 
 RECOMPUTED = "+ recompute_outputs"
 NO_DROPOUT = "dropout off"
 FUSED = "fused modules"
 MEMORY_VARIANTS = (STOCK, OURS, RECOMPUTED, NO_DROPOUT)
+TURNS = 7
 
-# By name: the model, its batch and length, and how many steps to time.
+# By name: the model, its batch and length, and how many steps to time in each turn.
 MODELS = {
-    "BERT-base": (lambda: Architecture("bert"), (64, 512), 7),
-    "T5-small": (lambda: Architecture("t5"), (64, 512), 7),
-    "GPT-2": (lambda: Architecture("gpt2"), (32, 512), 5),
-    "BERT-base, SDPA": (lambda: Architecture("bert", "sdpa"), (64, 512), 5),
-    "LoRA stack": (lora_stack, (32, 512), 5),
-    "BERT-base, small batch": (lambda: Architecture("bert"), (8, 128), 60),
-    "BERT-base, middle batch": (lambda: Architecture("bert"), (32, 128), 30),
-    "encoder stack": (encoder_stack, (64, 512), 7),
+    "BERT-base": (lambda: Architecture("bert"), (64, 512), 1),
+    "T5-small": (lambda: Architecture("t5"), (64, 512), 1),
+    "GPT-2": (lambda: Architecture("gpt2"), (32, 512), 1),
+    "BERT-base, SDPA": (lambda: Architecture("bert", "sdpa"), (64, 512), 1),
+    "LoRA stack": (lora_stack, (32, 512), 1),
+    "BERT-base, small batch": (lambda: Architecture("bert"), (8, 128), 12),
+    "BERT-base, middle batch": (lambda: Architecture("bert"), (96, 128), 4),
+    "encoder stack": (encoder_stack, (64, 512), 1),
 }
 
 
@@ -34,9 +35,10 @@ MODELS = {
 def _variant(name: str, model: torch.nn.Module) -> Iterator[None]:
     model.train(name != NO_DROPOUT)
     with contextlib.ExitStack() as stack:
-        if name in (OURS, ALWAYS, RECOMPUTED):
-            stack.enter_context(gems_dropout.use_gems(min_elements=0 if name == ALWAYS else None))
+        if name in BACKENDS:
+            stack.enter_context(BACKENDS[name]())
         if name == RECOMPUTED:
+            stack.enter_context(gems_dropout.use_gems())
             stack.enter_context(gems_dropout.recompute_outputs())
         yield
 
@@ -63,7 +65,7 @@ def _gradients(model: torch.nn.Module) -> list[torch.Tensor]:
 
 def measure(name: str) -> list[dict]:
     make, shape, repeats = MODELS[name]
-    variants = dict.fromkeys(MEMORY_VARIANTS if shape[1] == 512 else (STOCK, OURS, ALWAYS), model := _build(make))
+    variants = dict.fromkeys(MEMORY_VARIANTS if shape[1] == 512 else (STOCK, *BACKENDS), model := _build(make))
     if make is encoder_stack:
         variants = {STOCK: model, OURS: model, COMPILED: _build(functools.partial(make, compiled=True))}
         variants[FUSED] = _build(functools.partial(make, fused=True))
@@ -77,12 +79,12 @@ def measure(name: str) -> list[dict]:
         row = rows[variant] = {"model": name, "shape": shape, "variant": variant}
         row["peak_bytes"] = torch.cuda.max_memory_allocated()
         # Stock is compared with its own earlier step, which shows whether the model repeats at all.
-        if variant in (STOCK, OURS, ALWAYS, RECOMPUTED):
+        if variant in (STOCK, *BACKENDS, RECOMPUTED):
             row["gradients_equal"] = all(map(torch.equal, _gradients(model), stock))
         model.zero_grad()
     times = {variant: [] for variant in variants}
-    for _ in range(repeats):  # In turns, so that drift touches all alike.
+    for _ in range(TURNS):  # In turns, so that drift touches all alike.
         for variant, model in variants.items():
             with _variant(variant, model):
-                times[variant].append(_step(model, input))
+                times[variant] += [_step(model, input) for _ in range(repeats)]
     return [row | {"step_ms": statistics.median(times[variant])} for variant, row in rows.items()]

@@ -1,7 +1,6 @@
 """One op's place in PyTorch's dispatcher, and the kernel that sits there."""
 
 import collections
-import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +11,11 @@ from gems_dropout import recompute
 from gems_dropout.backend import reasons
 from gems_dropout.backend.eligibility import argument_check, reason_from_circumstances
 from gems_dropout.backend.record import Recorder
-from gems_dropout.backend.selfcheck import bypass, revision_for
+from gems_dropout.backend.selfcheck import revision_for
 from gems_dropout.backend.serve import serve
 from gems_dropout.backend.stats import counters
 from gems_dropout.backend.table import Family, Op
+from gems_dropout.backend.threads import caller, has_other_callers
 from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.device import DISPATCH_KEY, is_capturing
 from gems_dropout.runtime.floats import FLOAT_TYPES
@@ -25,13 +25,6 @@ from gems_dropout.streams.stock import Revision
 
 # A thread on its way into a kernel that has just been unregistered crashes unless a handle keeps the kernel alive.
 _retired_kernels: collections.deque[Any] = collections.deque(maxlen=4096)
-_callers: set[int] = set()
-
-
-def _is_used_by_other_threads() -> bool:
-    me = threading.get_ident()
-    _callers.intersection_update({thread.ident for thread in threading.enumerate()})
-    return any(caller != me for caller in tuple(_callers))
 
 
 def _stock_kernel(name: str, key: str) -> Callable[..., Any]:
@@ -77,7 +70,7 @@ class Override:
     def switch_off(self) -> None:
         self.is_on = False
         # The dispatcher's table is not thread-safe. While other threads use it, the kernel stays and passes calls on.
-        if not self._libraries or _is_used_by_other_threads():
+        if not self._libraries or has_other_callers():
             return
         for key in reversed(self._keys):
             _retired_kernels.append(torch.library.get_kernel(f"aten::{self.op.name}", key))
@@ -86,15 +79,14 @@ class Override:
 
     def _kernel(self, stock: Callable[..., Any]) -> Callable[..., Any]:
         op, is_inplace, check_arguments = self.op, self.op.is_inplace, argument_check(self.op)
-        stock_calls, note_caller, thread_id = counters[op.name].stock_calls, _callers.add, threading.get_ident
+        stock_calls = counters[op.name].stock_calls
 
         def objection(keyset: Any, input: torch.Tensor, second: Any, third: Any) -> str | None:
             return check_arguments(input, second, third) if is_plain_call(keyset, input) else reasons.NOT_PLAIN
 
         @torch_private.hidden_from_dynamo
         def kernel(keyset: Any, input: torch.Tensor, second: Any, third: Any = None) -> Any:
-            note_caller(thread_id())
-            if not self.is_on or bypass.on:
+            if caller.wants_stock or not self.is_on:
                 return stock(keyset, input, second, third)
             # Small calls pay for every look, so they get only those that keep a refused call from drawing.
             count = input.numel() if type(input) in PLAIN_CLASSES else None
@@ -106,8 +98,12 @@ class Override:
                 and not (is_inplace and objection(keyset, input, second, third))
             ):
                 stock_calls[reasons.SMALL] += 1
-                with generator_lock:
-                    return stock(keyset, input, second, third)
+                try:
+                    caller.wants_stock = True  # Stock's `dropout` calls `native_dropout`, which need not look.
+                    with generator_lock:
+                        return stock(keyset, input, second, third)
+                finally:
+                    caller.wants_stock = False
             reason = objection(keyset, input, second, third) or reason_from_circumstances(op, input)
             if reason is None:
                 revision = revision_for(op, input)

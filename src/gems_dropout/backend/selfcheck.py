@@ -1,7 +1,6 @@
 """Compares each kind of call with stock before serving it, because stock's stream varies by version and vendor."""
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 from gems_dropout import recompute
 from gems_dropout.backend.serve import serve
 from gems_dropout.backend.table import Family, Op
+from gems_dropout.backend.threads import caller
 from gems_dropout.runtime.device import INTERPRETED
 from gems_dropout.runtime.generator import EmulatedGenerator, borrowed, drawing_capacity, substituted
 from gems_dropout.streams.stock import Revision, thread_count, vector_width
@@ -28,23 +28,18 @@ class Kind(NamedTuple):
     width: int
 
 
-class _Bypass(threading.local):
-    on = False
-
-
-bypass = _Bypass()
 verdicts: dict[tuple, Revision | None] = {}  # by kind
 _warned: set[torch.device] = set()
 
 
 @contextlib.contextmanager
 def _bypassed() -> Iterator[None]:
-    earlier = bypass.on, recompute.active.scope
-    bypass.on, recompute.active.scope = True, None
+    earlier = caller.wants_stock, recompute.active.scope
+    caller.wants_stock, recompute.active.scope = True, None
     try:
         yield
     finally:
-        bypass.on, recompute.active.scope = earlier
+        caller.wants_stock, recompute.active.scope = earlier
 
 
 def call_stock(op: Op, *arguments: Any) -> Any:

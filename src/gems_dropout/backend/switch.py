@@ -12,6 +12,9 @@ from gems_dropout.backend.table import OPS, select
 from gems_dropout.runtime.device import INTERPRETED
 from gems_dropout.runtime.locks import fork_safe_lock
 
+# A training step with smaller tensors waits for the host, where stock is cheaper; see docs/performance.md.
+DEFAULT_MIN_ELEMENTS = 2**24
+
 Names = Iterable[str] | None
 LogPath = str | os.PathLike[str] | None
 
@@ -60,10 +63,10 @@ def _prepare(request: _Request) -> Recorder | None:
 def _apply() -> None:
     request = _levels[-1].request
     recorders = tuple(level.recorder for level in _levels if level.recorder)
+    least = DEFAULT_MIN_ELEMENTS if request.min_elements is None else request.min_elements
     for name, override in overrides.items():
         override.recorders = recorders
         if name in request.ops:
-            least = override.op.default_min_elements if request.min_elements is None else request.min_elements
             override.min_elements = 0 if INTERPRETED else least
             override.switch_on()
         else:
@@ -89,7 +92,7 @@ def enable(
     """Serve aten's dropout ops, except those named in `unused`, with Triton.
 
     `record` logs each served call to `path`, or with `once` only the first of each op. GPU calls of fewer than
-    `min_elements` elements go to stock: 0 means never, and None takes each op's measured default.
+    `min_elements` elements go to stock: 0 means never, and None means 2^24.
     """
     _replace(_Request(frozenset(OPS) - select("unused", unused), record, once, path, min_elements))
 

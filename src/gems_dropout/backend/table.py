@@ -11,10 +11,6 @@ from gems_dropout.ops.feature_alpha_dropout import FEATURE_ALPHA_DROPOUT
 from gems_dropout.ops.feature_dropout import FEATURE_DROPOUT
 from gems_dropout.ops.noise import NoiseOp
 
-# Below these sizes a training step is faster with stock's kernels than with Python's; see docs/performance.md.
-ONE_KERNEL_MIN_ELEMENTS = 2**22
-NOISE_MIN_ELEMENTS = 2**20
-
 
 class Family(enum.Enum):
     REPLAYED = enum.auto()  # composite in aten, so the derivative is ours, and it regenerates the mask
@@ -45,10 +41,6 @@ class Op:
     def has_widths(self) -> bool:
         """Whether stock's draw depends on the width of its vectors."""
         return self.noise is None and self.family is not Family.READS_MASK
-
-    @property
-    def default_min_elements(self) -> int:
-        return NOISE_MIN_ELEMENTS if self.noise else ONE_KERNEL_MIN_ELEMENTS
 
 
 OPS = {

@@ -27,8 +27,9 @@ class StoredPattern(NamedTuple):
     start: int = 0
 
     def walk(self, space: Space) -> Walk:
-        vectors = span(space, space.count // space.width, space.width)
         place = layout(space.shape, self.strides, space.order, space.width)
+        # Gathering single bytes takes longer, so a second vector shares the wait.
+        vectors = span(space, space.count // space.width, space.width, per_thread=2 if place.straddles.value else 0)
         return consecutive_walk(space, _read, _Geometry(vectors, place))
 
 
