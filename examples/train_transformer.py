@@ -68,7 +68,7 @@ def parse_options(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--text", type=Path, help="by default, Python's own help pages")
     parser.add_argument("--p", type=float, default=0.1, help="the dropout probability")
-    sizes = {"steps": 100, "batch": 32, "length": 512, "width": 512, "heads": 8, "layers": 4}
+    sizes = {"steps": 100, "batch": 64, "length": 512, "width": 512, "heads": 8, "layers": 4}
     if not ON_GPU:
         sizes = {"steps": 50, "batch": 8, "length": 32, "width": 64, "heads": 4, "layers": 2}
     for name, size in sizes.items():

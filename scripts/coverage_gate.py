@@ -21,9 +21,9 @@ FILES = {
     "feature_alpha_dropout": ["feature_alpha_dropout", "noise", "alpha"],
     "feature_alpha_dropout_": ["feature_alpha_dropout", "noise", "alpha"],
     "native_dropout": ["native_dropout"],
-    "native_dropout_backward": ["native_dropout_backward"],
+    "native_dropout_backward": ["native_dropout_backward", "masked"],
     "legacy_fused_dropout": ["_fused_dropout"],
-    "legacy_masked_scale": ["_masked_scale", "native_dropout_backward"],
+    "legacy_masked_scale": ["_masked_scale", "masked"],
     "fused_dropout": ["fused_dropout", "activations"],
     "dropout_add_norm": ["dropout_add_norm"],
 }

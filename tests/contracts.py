@@ -159,6 +159,13 @@ class DropoutContract:
 
         assert_like_stock(program, self.name)
 
+    def test_a_batch_of_gradients_shares_the_mask(self, backend):
+        input, grads = leaf(6, 8, 4), values(3, 6, 8, 4, seed=1)
+        output = getattr(torch, self.name)(input.clone(), 0.5, True)
+        apart = [torch.autograd.grad(output, input, grad, retain_graph=True)[0] for grad in grads]
+        assert_same(torch.autograd.grad(output, input, grads, is_grads_batched=True)[0], torch.stack(apart))
+        assert served(self.name) == 1
+
     @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
     def test_without_autograd(self, mode):
         assert_like_stock(mode()(lambda op: op(values(6, 8, 4), 0.3, True)), self.name)

@@ -7,8 +7,8 @@ import torch
 from gems_dropout import recompute
 from gems_dropout.backend.table import Family, Op
 from gems_dropout.ops.dropout import DropoutCall
+from gems_dropout.ops.masked import scale_by_mask
 from gems_dropout.ops.native_dropout import draw_with_mask
-from gems_dropout.ops.native_dropout_backward import scale_by_mask
 from gems_dropout.ops.noise import NoiseCall
 from gems_dropout.runtime.torch_private import applier, hidden_from_dynamo, is_plain_tensor, is_plain_thread
 from gems_dropout.streams.stock import Revision

@@ -2,14 +2,12 @@
 
 import torch
 
-from gems_dropout.ops.arguments import check_input
-from gems_dropout.ops.native_dropout_backward import check_mask, scale_by_mask
+from gems_dropout.ops.masked import check_operands, scale_by_mask
 
 
 def _masked_scale(input: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
     """`input * mask * scale`, for a uint8 mask."""
-    check_input("input", input)
+    check_operands("input", input, mask)
     if mask.dtype != torch.uint8:
         raise RuntimeError(f"mask should be torch.uint8 dtype, but got {mask.dtype}")
-    check_mask(mask, input)
     return scale_by_mask(input, mask, scale)
