@@ -1,6 +1,7 @@
 """Markdown tables from a run's JSON."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -66,6 +67,22 @@ def sweep_table(rows: list[dict], contender: str) -> str:
     return _table([f"Wall time over stock's: {contender}", *(f"2^{count.bit_length() - 1}" for count in counts)], lines)
 
 
+def growth(rows: list[dict]) -> str:
+    """Whether device time is linear in size, where the tensor is far larger than the cache."""
+    small, large = 2**26, 2**30
+    ours = grouped(
+        (row for row in rows if row["contender"] == OURS and "error" not in row), lambda row: row["case"], "count"
+    )
+    ratios = [
+        sizes[large][f"{each}_us"] / sizes[small][f"{each}_us"]
+        for sizes in ours.values()
+        for each in DIRECTIONS
+        if small in sizes and large in sizes
+    ]
+    worst = max(ratios, default=math.nan)
+    return f"From 2^26 elements to {large // small} times as many, device time grows at most {worst:.1f} times."
+
+
 def step_table(rows: list[dict]) -> str:
     lines = [
         [
@@ -99,7 +116,7 @@ def failures(results: dict) -> list[dict]:
 def markdown(results: dict) -> str:
     tables = {
         "kernels": kernel_table,
-        "sweep": lambda rows: f"{sweep_table(rows, OURS)}\n\n{sweep_table(rows, ALWAYS)}",
+        "sweep": lambda rows: f"{sweep_table(rows, OURS)}\n\n{sweep_table(rows, ALWAYS)}\n\n{growth(rows)}",
         "steps": step_table,
         "host": host_table,
     }

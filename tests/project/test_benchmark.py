@@ -1,0 +1,20 @@
+import json
+import shutil
+
+from helpers import ROOT, output_of, run_python
+
+RESULTS = ROOT / "docs/benchmark/results.json"
+
+
+def test_without_a_gpu_it_says_so_and_writes_nothing(tmp_path):
+    result = run_python("-m", "benchmark", "--output", tmp_path, cwd=ROOT, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert result.returncode == 1 and "needs a GPU" in result.stderr and not any(tmp_path.iterdir())
+
+
+def test_the_manuals_tables_and_plots_come_from_the_stored_results(tmp_path):
+    shutil.copy(RESULTS, tmp_path)
+    report = output_of("-m", "benchmark", "--redraw", "--output", tmp_path, cwd=ROOT)
+    manual = (ROOT / "docs/performance.md").read_text()
+    assert json.loads(RESULTS.read_text())["machine"]["GPU"] in report
+    assert [line for line in report.splitlines() if line.startswith("|") and line not in manual] == []
+    assert {plot.name for plot in tmp_path.glob("*.png")} == {"kernels.png", "sweep.png"}
