@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from gems_dropout.tiling.strides import extent
+
 Case = dict[str, Any]
 Dropout = Callable[[torch.Tensor, float, bool], torch.Tensor]
 
@@ -34,7 +36,7 @@ def _values(case: Case, step: int, device: torch.device) -> torch.Tensor:
 def replay(case: Case, dropout: Dropout, device: torch.device) -> Case:
     """Run a case forward and backward from the generator's present state, and describe the results."""
     leaf = _values(case, 7, device).requires_grad_()
-    reach = 2 + sum((size - 1) * stride for size, stride in zip(case["shape"], case["strides"], strict=True))
+    reach = 1 + extent(case["shape"], case["strides"])
     input = leaf.new_zeros(reach).as_strided(case["shape"], case["strides"], int(case["layout"] == "offset_1"))
     output = dropout(input.copy_(leaf), case["p"], True)
     (grad,) = torch.autograd.grad(output, leaf, _values(case, 11, device))

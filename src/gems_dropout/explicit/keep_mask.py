@@ -13,6 +13,7 @@ from gems_dropout.explicit.slabs import slabs
 from gems_dropout.ops.elementwise import write_mask
 from gems_dropout.runtime.device import is_served
 from gems_dropout.streams.portable import PortablePattern, plain_keep, portable_mask
+from gems_dropout.tiling.strides import unshared
 
 
 def _fake(key: torch.Tensor, shape: Sequence[int], *_: Any) -> torch.Tensor:
@@ -43,8 +44,7 @@ def _mask_for_each_key(info: Any, dims: tuple, keys: torch.Tensor, *rest: Any) -
 
 def keep_for(tensor: torch.Tensor, key: torch.Tensor, p: float, strides: Sequence[int], start: int) -> torch.Tensor:
     """The mask of `tensor`, with size 1 along shared dimensions."""
-    shape = [1 if stride == 0 else size for size, stride in zip(tensor.shape, strides, strict=True)]
-    return KEEP_MASK(key, shape, p, strides, start)
+    return KEEP_MASK(key, unshared(tensor.shape, strides), p, strides, start)
 
 
 def either(keep: torch.Tensor, kept: float, dropped: float, dtype: torch.dtype) -> torch.Tensor:

@@ -15,7 +15,7 @@ from gems_dropout.runtime.launch import ALIGNMENT, Launch
 from gems_dropout.streams.mask import Mask, Pattern, State
 from gems_dropout.streams.stored import StoredPattern, stored_mask
 from gems_dropout.tiling.indexing import index_type
-from gems_dropout.tiling.strides import Ints, extent, memory_order, runs_of
+from gems_dropout.tiling.strides import Ints, extent, memory_order, runs_of, unshared
 from gems_dropout.tiling.vectors import MAX_WIDTH, Layout, Route, Space, layout, store
 
 
@@ -53,7 +53,7 @@ def run(
         return output
     launch = _plan(kernel, mask.pattern, shape, output.element_size(), (output.stride(), input.stride()), constants)
     if launch is None:
-        sizes = [size if stride else 1 for size, stride in zip(shape, mask.pattern.strides, strict=True)]
+        sizes = unshared(shape, mask.pattern.strides)
         table = write_mask(mask, torch.empty(sizes, dtype=torch.bool, device=output.device))
         return run(kernel, stored_mask(table, shape), output, input, scalars, extra=extra, constants=constants)
     launch((output, *extra, input, mask.source), (mask.state, *scalars))

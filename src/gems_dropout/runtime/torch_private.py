@@ -70,7 +70,7 @@ def is_plain_call(keyset: Any, tensor: torch.Tensor) -> bool:
 
 def is_plain_tensor(tensor: torch.Tensor) -> bool:
     """Whether the tensor is nothing but strided memory."""
-    return CAN_INSPECT_CALLS and type(tensor) in PLAIN_CLASSES and not _keys_of(tensor).raw_repr() & _UNUSUAL_KEYS
+    return CAN_INSPECT_CALLS and is_plain_call(_keys_of(tensor), tensor)
 
 
 def is_plain_thread() -> bool:

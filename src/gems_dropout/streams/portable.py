@@ -15,7 +15,7 @@ from gems_dropout.streams import philox
 from gems_dropout.streams.mask import Mask, State
 from gems_dropout.tiling.indexing import Divisor, Steps, divide, divisor, offset_of, steps
 from gems_dropout.tiling.rows import row_runs
-from gems_dropout.tiling.strides import Ints, Run, is_dense, memory_order, runs_of
+from gems_dropout.tiling.strides import Ints, Run, is_dense, runs_of, unshared
 from gems_dropout.tiling.vectors import (
     Layout,
     Space,
@@ -202,9 +202,9 @@ def portable_mask(pattern: PortablePattern, p: float, key: torch.Tensor) -> Mask
 
 def plain_keep(shape: Ints, pattern: PortablePattern, p: float, key: torch.Tensor) -> torch.Tensor:
     """The mask from plain tensor operations, with size 1 along shared dimensions."""
-    shape = tuple(size if stride else 1 for size, stride in zip(shape, pattern.strides, strict=True))
+    shape = unshared(shape, pattern.strides)
     first, skipped = divmod(pattern.start, 4)
-    if is_dense(shape, pattern.strides, memory_order(pattern.strides)):
+    if is_dense(shape, pattern.strides):
         numbers = torch.arange(first, first + (skipped + math.prod(shape) + 3) // 4, device=key.device)
         keep = philox.plain_blocks(key, numbers) >= threshold(p)
         return keep.as_strided(shape, pattern.strides, skipped)

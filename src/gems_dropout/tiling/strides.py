@@ -49,6 +49,11 @@ def row_major(shape: Sequence[int], shared: Sequence[int] = ()) -> Ints:
     return dense_strides(shape, [dim for dim in dims if dim not in shared] if shared else dims)
 
 
+def unshared(shape: Sequence[int], strides: Sequence[int]) -> Ints:
+    """The shape with size 1 along the dimensions that `strides` share."""
+    return tuple(1 if stride == 0 else size for size, stride in zip(shape, strides, strict=True))
+
+
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """One more than the offset of the last element."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
