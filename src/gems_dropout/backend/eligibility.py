@@ -1,6 +1,6 @@
 """Decides whether a call is served. Each function gives a reason to hand it to stock, or None."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -12,42 +12,44 @@ from gems_dropout.runtime.device import is_capturing, is_served
 from gems_dropout.runtime.floats import FLOAT_TYPES
 from gems_dropout.tiling.strides import may_overlap
 
-ArgumentCheck = Callable[..., str | None]
+
+def _replayed(op: Op, input: torch.Tensor, p: float, train: bool) -> str | None:
+    if not 0 <= p <= 1:
+        return reasons.UNSUPPORTED
+    if not train or p == 0 or p == 1:
+        return reasons.NOTHING_TO_DRAW
+    if input.dtype not in FLOAT_TYPES or (op.is_per_channel and input.dim() < 2):
+        return reasons.UNSUPPORTED
+    if op.is_inplace and (torch_private.autograd_refuses_writing(input) or may_overlap(input.shape, input.stride())):
+        check_inference_write(input)
+        return reasons.UNWRITABLE
+    return None
 
 
-def argument_check(op: Op) -> ArgumentCheck:
-    """A function of the op's own arguments, made once because small calls pay for every lookup in it."""
-    least_rank = 2 if op.is_per_channel else 0
-    is_inplace, mask_type = op.is_inplace, torch.uint8 if op.is_legacy else torch.bool
+def _native(input: torch.Tensor, p: float, train: bool | None) -> str | None:
+    if not 0 <= p <= 1 or input.dtype not in FLOAT_TYPES:
+        return reasons.UNSUPPORTED
+    return reasons.NOTHING_TO_DRAW if train is False or p == 1 else None
 
-    def replayed(input: torch.Tensor, p: float, train: bool) -> str | None:
-        if not 0 <= p <= 1:
-            return reasons.UNSUPPORTED
-        if not train or p == 0 or p == 1:
-            return reasons.NOTHING_TO_DRAW
-        if input.dtype not in FLOAT_TYPES or (least_rank and input.dim() < least_rank):
-            return reasons.UNSUPPORTED
-        if is_inplace and (torch_private.autograd_refuses_writing(input) or may_overlap(input.shape, input.stride())):
-            check_inference_write(input)
-            return reasons.UNWRITABLE
-        return None
 
-    def native(input: torch.Tensor, p: float, train: bool | None) -> str | None:
-        if not 0 <= p <= 1 or input.dtype not in FLOAT_TYPES:
-            return reasons.UNSUPPORTED
-        return reasons.NOTHING_TO_DRAW if train is False or p == 1 else None
+def _legacy(input: torch.Tensor, keep: float, generator: torch.Generator | None) -> str | None:
+    is_foreign = generator is not None and generator.device.type != input.device.type
+    return reasons.UNSUPPORTED if is_foreign or not 0 < keep <= 1 or input.dtype not in FLOAT_TYPES else None
 
-    def legacy(input: torch.Tensor, keep: float, generator: torch.Generator | None) -> str | None:
-        is_foreign = generator is not None and generator.device.type != input.device.type
-        return reasons.UNSUPPORTED if is_foreign or not 0 < keep <= 1 or input.dtype not in FLOAT_TYPES else None
 
-    def masked(input: torch.Tensor, mask: torch.Tensor, scale: float) -> str | None:
-        fits = mask.dtype == mask_type and mask.device == input.device and broadcasts(mask, input)
-        return None if fits and input.dtype in FLOAT_TYPES else reasons.UNSUPPORTED
+def _masked(op: Op, input: torch.Tensor, mask: torch.Tensor) -> str | None:
+    fits = mask.dtype == op.mask_type and mask.device == input.device and broadcasts(mask, input)
+    return None if fits and input.dtype in FLOAT_TYPES else reasons.UNSUPPORTED
 
-    if op.family is Family.RETURNS_MASK:
-        return legacy if op.is_legacy else native
-    return replayed if op.family is Family.REPLAYED else masked
+
+def reason_from_arguments(op: Op, keyset: Any, input: torch.Tensor, second: Any, third: Any) -> str | None:
+    if not torch_private.is_plain_call(keyset, input):
+        return reasons.NOT_PLAIN
+    if op.family is Family.REPLAYED:
+        return _replayed(op, input, second, third)
+    if op.family is Family.READS_MASK:
+        return _masked(op, input, second)
+    return _legacy(input, second, third) if op.is_legacy else _native(input, second, third)
 
 
 def reason_from_circumstances(op: Op, input: torch.Tensor) -> str | None:

@@ -9,7 +9,7 @@ import torch
 
 from gems_dropout import recompute
 from gems_dropout.backend import reasons
-from gems_dropout.backend.eligibility import argument_check, reason_from_circumstances
+from gems_dropout.backend.eligibility import reason_from_arguments, reason_from_circumstances
 from gems_dropout.backend.record import Recorder
 from gems_dropout.backend.selfcheck import revision_for
 from gems_dropout.backend.serve import serve
@@ -20,7 +20,7 @@ from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.device import DISPATCH_KEY, is_capturing
 from gems_dropout.runtime.floats import FLOAT_TYPES
 from gems_dropout.runtime.generator import generator_lock, rewound_on_error
-from gems_dropout.runtime.torch_private import PLAIN_CLASSES, is_plain_call
+from gems_dropout.runtime.torch_private import PLAIN_CLASSES
 from gems_dropout.streams.stock import Revision
 
 # A thread on its way into a kernel that has just been unregistered crashes unless a handle keeps the kernel alive.
@@ -78,11 +78,7 @@ class Override:
             torch_private.route_tracing(self.op.name, key, around_override=False)
 
     def _kernel(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        op, is_inplace, check_arguments = self.op, self.op.is_inplace, argument_check(self.op)
-        stock_calls = counters[op.name].stock_calls
-
-        def objection(keyset: Any, input: torch.Tensor, second: Any, third: Any) -> str | None:
-            return check_arguments(input, second, third) if is_plain_call(keyset, input) else reasons.NOT_PLAIN
+        op, is_inplace, stock_calls = self.op, self.op.is_inplace, counters[self.op.name].stock_calls
 
         @torch_private.hidden_from_dynamo
         def kernel(keyset: Any, input: torch.Tensor, second: Any, third: Any = None) -> Any:
@@ -95,7 +91,7 @@ class Override:
                 and count < self.min_elements
                 and input.dtype in FLOAT_TYPES
                 and recompute.active.scope is None  # Its caller has asked for memory, which only a served call saves.
-                and not (is_inplace and objection(keyset, input, second, third))
+                and not (is_inplace and reason_from_arguments(op, keyset, input, second, third))
             ):
                 stock_calls[reasons.SMALL] += 1
                 try:
@@ -104,7 +100,7 @@ class Override:
                         return stock(keyset, input, second, third)
                 finally:
                     caller.wants_stock = False
-            reason = objection(keyset, input, second, third) or reason_from_circumstances(op, input)
+            reason = reason_from_arguments(op, keyset, input, second, third) or reason_from_circumstances(op, input)
             if reason is None:
                 revision = revision_for(op, input)
                 if revision is not None:

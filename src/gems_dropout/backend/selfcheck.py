@@ -49,7 +49,7 @@ def call_stock(op: Op, *arguments: Any) -> Any:
 def example_arguments(op: Op, input: torch.Tensor, p: float) -> tuple:
     """aten's arguments for one training call of `op`."""
     if op.family is Family.READS_MASK:
-        return input, (input > 0).to(torch.uint8 if op.is_legacy else torch.bool), 1 / (1 - p)
+        return input, (input > 0).to(op.mask_type), 1 / (1 - p)
     return (input, 1 - p) if op.is_legacy else (input, p, True)
 
 

@@ -59,5 +59,5 @@ def serve(op: Op, revision: Revision, input: torch.Tensor, second: Any, third: A
     if op.family is Family.READS_MASK:
         return scale_by_mask(input, mask=second, scale=third), 0
     if op.is_legacy:
-        return draw_with_mask(input, second, torch.uint8, revision, generator=third), 0
-    return draw_with_mask(input, 1 - second, torch.bool, revision), 0
+        return draw_with_mask(input, second, op.mask_type, revision, generator=third), 0
+    return draw_with_mask(input, 1 - second, op.mask_type, revision), 0

@@ -5,6 +5,8 @@ import enum
 import functools
 from collections.abc import Iterable
 
+import torch
+
 from gems_dropout.ops.alpha_dropout import ALPHA_DROPOUT
 from gems_dropout.ops.dropout_ import INPLACE_DROPOUT
 from gems_dropout.ops.feature_alpha_dropout import FEATURE_ALPHA_DROPOUT
@@ -36,6 +38,10 @@ class Op:
     def is_legacy(self) -> bool:
         """The older pair has uint8 masks, and takes the probability of keeping."""
         return self.name.startswith("_")
+
+    @functools.cached_property
+    def mask_type(self) -> torch.dtype:
+        return torch.uint8 if self.is_legacy else torch.bool
 
     @functools.cached_property
     def has_widths(self) -> bool:
