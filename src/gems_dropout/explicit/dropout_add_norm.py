@@ -131,11 +131,9 @@ def _backward_run(*arguments: Any) -> Results:
     call = _Backward(*arguments)
     grad_input, grad_residual, sums = _backward_fake(*call)
     if _fits_kernel(call.grad):
-        results = (grad_input, grad_residual if call.residual_dtype else None)
+        results = (grad_input, grad_residual if call.residual_dtype else None, sums)
         saved = (call.total, call.moments, call.weight)
-        sums = kernels.backward(
-            results, call.grad, call.grad_total, saved, row_mask(*call[-4:]), call.centred, call.sums
-        )
+        kernels.backward(results, call.grad, call.grad_total, saved, row_mask(*call[-4:]), call.centred)
         return grad_input, grad_residual, sums
     sums.zero_()
     for slab, first in slabs(call.grad, call.strides, call.start, whole_rows=True):

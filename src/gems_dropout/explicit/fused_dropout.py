@@ -69,8 +69,8 @@ def _backward_run(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     grad_input, grad_bias = _backward_fake(grad, input, bias, activation, dtype, sum_columns)
     if is_served(grad) and grad.numel():
-        sums = kernels.backward(grad_input, grad, input, bias, row_mask(*mask), activation, sum_columns)
-        return grad_input, grad_bias if sums is None else sums
+        kernels.backward(grad_input, grad_bias if sum_columns else None, grad, input, bias, row_mask(*mask), activation)
+        return grad_input, grad_bias
     key, p, strides, start = mask
     grad_bias.zero_()
     for slab, first in slabs(grad, strides, start, whole_rows=True):

@@ -12,7 +12,7 @@ from gems_dropout.runtime.device import capacity, max_warps, shared_memory_bytes
 from gems_dropout.runtime.floats import choose, quotient, square_root
 from gems_dropout.runtime.launch import Launch
 from gems_dropout.streams.mask import State
-from gems_dropout.streams.portable import RowPositions, inverse_keep, keep_rows, state_for
+from gems_dropout.streams.portable import RowPositions, keep_rows
 from gems_dropout.tiling.rows import (
     RowLayout,
     Rows,
@@ -195,26 +195,26 @@ def forward(
     """Fill `results`: the output, the sum before the norm, and each row's mean and inverse deviation."""
     launch, _ = _plan(dropout_add_norm_kernel, Operands.of(mask, input, residual), FORWARD, (centred,))
     per_column = [packed(parameter, input.shape[-1]) for parameter in parameters]
-    launch((*results, input, residual, *per_column, mask.key), (state_for(mask.p), inverse_keep(mask.p), float(eps)))
+    launch((*results, input, residual, *per_column, mask.key), (*mask.scalars(), float(eps)))
 
 
 def backward(
-    results: tuple[torch.Tensor, Optional],
+    results: tuple[torch.Tensor, Optional, torch.Tensor],
     grad: torch.Tensor,
     grad_total: Optional,
     saved: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
     mask: RowMask,
     centred: bool,
-    sums: int,
-) -> torch.Tensor:
-    """Fill the input's and the residual's gradients. Return the first `sums` of the parameters' gradients."""
+) -> None:
+    """Fill `results`: the input's gradient, the residual's, and as many of the parameters' as the third has rows."""
+    grad_input, grad_residual, sums = results
     total, moments, weight = saved
     loaded = grad.element_size() + total.element_size() + (0 if grad_total is None else grad_total.element_size())
-    constants = (centred, sums, _stages(grad.shape[-1], loaded, grad.device))
+    constants = (centred, len(sums), _stages(grad.shape[-1], loaded, grad.device))
     launch, rows = _plan(
         dropout_add_norm_backward_kernel, Operands.of(mask, grad, grad_total, total), BACKWARD, constants
     )
-    partial_sums = moments.new_empty((sums, rows.groups, grad.shape[-1]))
+    partial_sums = moments.new_empty((len(sums), rows.groups, grad.shape[-1]))
     inputs = (grad, grad_total, total, packed(moments, 2 * rows.total), packed(weight, grad.shape[-1]), mask.key)
-    launch((*results, partial_sums, *inputs), (state_for(mask.p), inverse_keep(mask.p)))
-    return partial_sums.sum(1)
+    launch((grad_input, grad_residual, partial_sums, *inputs), mask.scalars())
+    torch.sum(partial_sums, 1, out=sums)

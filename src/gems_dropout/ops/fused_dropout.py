@@ -12,7 +12,7 @@ from gems_dropout.runtime.device import INTERPRETED, capacity
 from gems_dropout.runtime.floats import arithmetic_type, choose
 from gems_dropout.runtime.launch import ALIGNMENT, Launch
 from gems_dropout.streams.mask import State
-from gems_dropout.streams.portable import RowPositions, inverse_keep, keep_rows, state_for
+from gems_dropout.streams.portable import RowPositions, keep_rows
 from gems_dropout.tiling.rows import (
     RowLayout,
     Rows,
@@ -121,22 +121,23 @@ def forward(
 ) -> None:
     launch, _ = _plan(fused_dropout_kernel, Operands.of(mask, input, residual), activation, FORWARD_VECTORS, 0)
     tensors = (output, input, packed(bias, input.shape[-1]), residual, mask.key)
-    launch(tensors, (state_for(mask.p), inverse_keep(mask.p)))
+    launch(tensors, mask.scalars())
 
 
 def backward(
     grad_input: torch.Tensor,
+    grad_bias: Optional,
     grad: torch.Tensor,
     input: Optional,
     bias: Optional,
     mask: RowMask,
     activation: str,
-    sum_columns: bool,
-) -> Optional:
-    """Fill `grad_input`, and return its column sums if they are asked for."""
+) -> None:
+    """Fill `grad_input`, and `grad_bias` with its column sums."""
     operands, width = Operands.of(mask, grad, input), grad.shape[-1]
-    sharing = BACKWARD_PROGRAMS if sum_columns else 0
+    sharing = 0 if grad_bias is None else BACKWARD_PROGRAMS
     launch, rows = _plan(fused_dropout_backward_kernel, operands, activation, BACKWARD_VECTORS, sharing)
-    sums = grad.new_empty((rows.groups, width), dtype=arithmetic_type(grad.dtype)) if sum_columns else None
-    launch((grad_input, sums, grad, input, packed(bias, width), mask.key), (state_for(mask.p), inverse_keep(mask.p)))
-    return None if sums is None else sums.sum(0)
+    sums = None if grad_bias is None else grad.new_empty((rows.groups, width), dtype=arithmetic_type(grad.dtype))
+    launch((grad_input, sums, grad, input, packed(bias, width), mask.key), mask.scalars())
+    if sums is not None:
+        torch.sum(sums, 0, out=grad_bias)

@@ -7,7 +7,8 @@ import torch
 import triton.language as tl
 
 from gems_dropout.runtime.launch import ALIGNMENT
-from gems_dropout.streams.portable import PortablePattern
+from gems_dropout.streams.mask import State
+from gems_dropout.streams.portable import PortablePattern, inverse_keep, state_for
 from gems_dropout.tiling.indexing import index_type
 from gems_dropout.tiling.rows import row_layout
 from gems_dropout.tiling.strides import Ints, extent
@@ -21,6 +22,10 @@ class RowMask(NamedTuple):
     key: Optional
     p: float
     pattern: PortablePattern
+
+    def scalars(self) -> tuple[State, float]:
+        """A kernel's `state` and `scale`."""
+        return state_for(self.p), inverse_keep(self.p)
 
 
 class Operands(NamedTuple):
