@@ -19,7 +19,7 @@ from benchmark.cases import CASES, FULL_SIZE
 from benchmark.contenders import OURS, peer_versions
 from benchmark.kernels import Job
 
-PARTS = ("kernels", "sweep", "steps", "host")
+PARTS = ("host", "steps", "kernels", "sweep")
 
 
 def _jobs(part: str, pattern: str) -> list[Job]:
@@ -39,21 +39,24 @@ def _compile_in_parallel(jobs: list[Job]) -> None:
 
 def _machine(parts: list[str]) -> dict[str, str]:
     ours = {"PyTorch": torch.__version__, "Triton": triton.__version__, OURS: gems_dropout.__version__}
-    models = {"transformers": importlib.metadata.version("transformers")} if "steps" in parts else {}
+    models = {name: importlib.metadata.version(name) for name in ("transformers", "peft", "timm") if "steps" in parts}
     return {"GPU": torch.cuda.get_device_name(), **ours, **peer_versions(), **models}
 
 
 def _measure(parts: list[str], pattern: str, file: Path) -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Idle pools would disturb the host's times.
     results: dict = {"machine": _machine(parts)}
+    if not gems_dropout.runtime.is_native():
+        print("These figures are the Python replayer's.", file=sys.stderr)
     jobs = {part: _jobs(part, pattern) for part in ("kernels", "sweep") if part in parts}
-    if jobs:
-        _compile_in_parallel([job for each in jobs.values() for job in each])
+    models = [name for name in steps.MODELS if pattern in name]
+    if all_jobs := [job for each in jobs.values() for job in each]:
+        _compile_in_parallel(all_jobs)
     for part in parts:
         if part == "host":
             results[part] = host.measure()
         else:
-            measure, items = (steps.measure, steps.MODELS) if part == "steps" else (kernels.measure, jobs[part])
+            measure, items = (steps.measure, models) if part == "steps" else (kernels.measure, jobs[part])
             results[part] = [row for item in tqdm(items, part) for row in measure(item)]
         rounded = json.dumps(json.loads(json.dumps(results), parse_float=lambda digits: round(float(digits), 2)))
         file.write_text(rounded.replace("}, {", "},\n{") + "\n")
@@ -63,7 +66,9 @@ def _measure(parts: list[str], pattern: str, file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmark", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--case", default="", metavar="TEXT", help="only the ops whose names contain this")
+    parser.add_argument(
+        "--case", default="", metavar="TEXT", help="only the ops and workloads whose names contain this"
+    )
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), metavar="DIRECTORY")
     parser.add_argument("--redraw", action="store_true", help="measure nothing, and use the JSON that is there")
     options = parser.parse_args()
@@ -71,7 +76,7 @@ def main() -> None:
     if not options.redraw:
         if gems_dropout.device == "cpu" or not torch.cuda.is_available():
             sys.exit("The benchmark needs a GPU, with Triton's interpreter off.")
-        if not any(options.case in name for name in CASES):
+        if not any(options.case in name for name in (*CASES, *steps.MODELS)):
             parser.error(f"no case's name contains {options.case!r}")
         options.output.mkdir(parents=True, exist_ok=True)
         _measure(options.parts, options.case, file)

@@ -5,7 +5,7 @@ import functools
 import importlib
 import importlib.util
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,17 +15,10 @@ import gems_dropout
 from benchmark.cases import Case, P
 
 OURS = "gems_dropout"
-ALWAYS = "gems_dropout, min_elements=0"
-ONE_OVERRIDE = "gems_dropout, native ops unused"
 OURS_COMPILED = "gems_dropout, compiled"
 STOCK = "stock"
 COMPILED = "torch.compile"
 PEER_MODULES = {"FlagGems": "flag_gems", "flash-attention": "flash_attn"}
-BACKENDS = {
-    OURS: gems_dropout.use_gems,
-    ONE_OVERRIDE: functools.partial(gems_dropout.use_gems, unused=["native_dropout", "native_dropout_backward"]),
-    ALWAYS: functools.partial(gems_dropout.use_gems, min_elements=0),
-}
 
 torch._functorch.config.donated_buffer = False  # One backward is timed many times.
 
@@ -33,6 +26,16 @@ torch._functorch.config.donated_buffer = False  # One backward is timed many tim
 class Contender(NamedTuple):
     function: Callable[..., torch.Tensor]
     context: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
+
+
+@contextlib.contextmanager
+def enabled(**options) -> Iterator[None]:
+    """Unlike `use_gems`, this leaves nothing registered while stock is timed."""
+    gems_dropout.enable(**options)
+    try:
+        yield
+    finally:
+        gems_dropout.disable()
 
 
 @functools.cache
@@ -63,9 +66,7 @@ def _compiled(function: Callable[..., torch.Tensor], dtype: str, dynamic: bool) 
 
 def contenders(case: Case, dtype: str, *, sweeping: bool) -> dict[str, Contender]:
     found = {STOCK: Contender(case.stock)}
-    found[OURS] = Contender(case.explicit) if case.explicit else Contender(case.stock, BACKENDS[OURS])
-    if sweeping and not case.explicit:
-        found[ALWAYS] = Contender(case.stock, BACKENDS[ALWAYS])
+    found[OURS] = Contender(case.explicit) if case.explicit else Contender(case.stock, enabled)
     if case.name == "explicit" and not sweeping:
         found[OURS_COMPILED] = Contender(_compiled(case.explicit, dtype, False))
     found[COMPILED] = Contender(_compiled(case.stock, dtype, sweeping))

@@ -1,10 +1,15 @@
-"""Costs that the host decides: a small call, the first call's self-check, and the CPU path."""
+"""Costs that the host decides. As a program it prints the small calls, for a replayer that the environment chooses."""
 
 import contextlib
 import functools
+import json
+import os
 import statistics
-import time
+import subprocess
+import sys
 import timeit
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,51 +17,125 @@ import torch.nn.functional as F
 import gems_dropout
 from benchmark import timing
 from benchmark.cases import KEY, P
-from benchmark.contenders import BACKENDS, STOCK
+from benchmark.contenders import OURS, STOCK, enabled
 from gems_dropout import functional
-from gems_dropout.backend import selfcheck
+from gems_dropout.backend import probes, selfcheck
+from gems_dropout.backend.table import OPS
 
-ROUNDS = 9
+TURNS = 21
+CALLS = 200
 
 
-def small_call() -> dict[str, float]:
-    """Wall microseconds of one forward call on 4,096 bf16 elements that need a gradient, taken in turns."""
-    input = torch.randn(4096, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-    variants = {
-        STOCK: (F.dropout, contextlib.nullcontext),
-        **{name: (F.dropout, context) for name, context in BACKENDS.items()},
-        "functional.dropout": (functional.dropout, contextlib.nullcontext),
-        "functional.dropout, key=": (functools.partial(functional.dropout, key=KEY), contextlib.nullcontext),
+class SmallCall(NamedTuple):
+    name: str
+    target: float | None  # over stock's time
+    stock: timing.Prepare
+    context: Callable[[], contextlib.AbstractContextManager] = enabled
+    ours: timing.Prepare | None = None
+
+
+def _input() -> torch.Tensor:
+    return torch.randn(4, 16, 8, 8, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+
+
+def _calling(function: Callable, *arguments: object, **keywords: object) -> timing.Prepare:
+    return lambda: functools.partial(function, *arguments, **keywords)
+
+
+def _aten_call(name: str) -> timing.Prepare:
+    function = getattr(torch, name, None) or getattr(torch.ops.aten, name).default
+    input, *rest = probes.example_arguments(OPS[name], _input(), P)
+    return lambda: functools.partial(function, input.clone() if OPS[name].is_inplace else input, *rest)
+
+
+@contextlib.contextmanager
+def _idle():
+    with gems_dropout.use_gems():
+        pass
+    yield
+    gems_dropout.disable()
+
+
+def _small_calls(*, is_native: bool) -> list[SmallCall]:
+    input, unswitched = _input(), contextlib.nullcontext
+    dropout, in_eval = _calling(F.dropout, input, P), _calling(F.dropout, input, P, False)
+    keys = {"int key": KEY, "tensor key": torch.tensor([KEY], device="cuda"), "drawn key": None}
+    explicit = {
+        f"functional.dropout, {name}": _calling(functional.dropout, input, P, key=key) for name, key in keys.items()
     }
-    samples = {name: [] for name in variants}
-    for _ in range(ROUNDS):
-        for name, (function, context) in variants.items():
-            with context():
-                samples[name].append(timing.wall_time(lambda f=function: functools.partial(f, input, P), 200))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    if not is_native:
+        return [
+            SmallCall("Python replayer: F.dropout, handed back", None, dropout),
+            SmallCall("Python replayer: F.dropout, served", None, dropout, functools.partial(enabled, min_elements=0)),
+            SmallCall("Python replayer: F.dropout in eval", None, in_eval),
+            *(
+                SmallCall(f"Python replayer: {name}", None, dropout, unswitched, ours)
+                for name, ours in explicit.items()
+            ),
+        ]
+    return [
+        SmallCall("F.dropout", 0.85, dropout),
+        *(SmallCall(name, 0.85, _aten_call(name)) for name in OPS),
+        SmallCall("F.dropout in eval", 1.05, in_eval),
+        SmallCall("stock's F.dropout between use_gems blocks", 1.03, dropout, _idle),
+        *(SmallCall(name, 1.25, dropout, unswitched, ours) for name, ours in explicit.items()),
+    ]
 
 
-def self_check_ms() -> float:
-    """A first call whose kernels are already compiled."""
-    input = torch.randn(4096, dtype=torch.bfloat16, device="cuda")
-    with gems_dropout.use_gems(min_elements=0):
-        F.dropout(input, P)
+def small_calls() -> list[dict]:
+    """Wall microseconds of one forward call on 4,096 bf16 elements that need a gradient."""
+    rows = []
+    for call in _small_calls(is_native=gems_dropout.runtime.is_native()):
+        samplers = {
+            STOCK: functools.partial(timing.wall_time, call.stock, CALLS),
+            OURS: functools.partial(timing.wall_time, call.ours or call.stock, CALLS, call.context),
+        }
+        rows.append({"call": call.name, "target": call.target, **timing.in_turns(samplers, TURNS)})
+    return rows
+
+
+def _python_replayers_calls() -> list[dict]:
+    command, environment = [sys.executable, "-m", __name__], os.environ | {"GEMS_DROPOUT_NATIVE": "0"}
+    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def _median_us(calls: list[Callable[[], object]]) -> float:
+    return statistics.median(timeit.timeit(call, number=1) for call in calls) * 1e6
+
+
+def one_off_costs() -> list[dict]:
+    """Host microseconds, with every kernel compiled."""
+
+    def block() -> None:
+        with gems_dropout.use_gems():
+            pass
+
+    def self_check() -> None:
         selfcheck.verdicts.clear()
-        started = time.perf_counter()
-        F.dropout(input, P)
-        torch.cuda.synchronize()
-    return (time.perf_counter() - started) * 1e3
+        F.dropout(tokens, P)
+
+    tokens = torch.randn(8 * 512 * 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    padded = [tokens[: 8 * length * 64].view(8, length, 64) for length in range(100, 500)]
+    rows = [("Entering and leaving use_gems", 50, _median_us([block] * 500))]
+    with enabled():
+        rows.append(("The self-check of a kind of call", None, _median_us([self_check] * 5)))
+        rows.append(("The first call with a new shape", 150, _median_us([_calling(F.dropout, x, P)() for x in padded])))
+    return [{"cost": name, "target": target, "us": us} for name, target, us in rows]
 
 
 def cpu_ms() -> dict[str, float]:
     """One forward call on 2^22 fp32 elements, on one thread."""
     input, threads = torch.randn(2**22), torch.get_num_threads()
     torch.set_num_threads(1)
-    functions = {STOCK: F.dropout, "functional.dropout": functional.dropout}
-    times = {name: timeit.repeat(functools.partial(each, input, P), number=1) for name, each in functions.items()}
+    functions = {STOCK: F.dropout, OURS: functional.dropout}
+    times = {name: _median_us([functools.partial(each, input, P)] * 5) / 1e3 for name, each in functions.items()}
     torch.set_num_threads(threads)
-    return {name: statistics.median(samples) * 1e3 for name, samples in times.items()}
+    return times
 
 
 def measure() -> dict:
-    return {"small_call_us": small_call(), "self_check_ms": self_check_ms(), "cpu_ms": cpu_ms()}
+    return {"calls": small_calls() + _python_replayers_calls(), "costs": one_off_costs(), "cpu_ms": cpu_ms()}
+
+
+if __name__ == "__main__":
+    print(json.dumps(small_calls()))

@@ -9,7 +9,9 @@ import torch
 import gems_dropout
 from benchmark import timing
 from benchmark.cases import CASES, KEY, Case, P, independent_draws, our_mask
-from benchmark.contenders import ALWAYS, OURS, STOCK, Contender, contenders
+from benchmark.contenders import OURS, STOCK, Contender, contenders
+
+TURNS = 9
 
 
 class Job(NamedTuple):
@@ -46,18 +48,22 @@ class Trial:
         output = call()
         return torch.cuda.memory_allocated() - before - (0 if self.case.inplace else output.untyped_storage().nbytes())
 
-    def times(self, function) -> dict[str, float]:
-        batch = min(self.calls, 10)
-        forward = functools.partial(self.forward, function)
-        times = {
-            "forward_us": timing.device_time(forward, batch),
-            "forward_wall_us": timing.wall_time(forward, self.calls),
-        }
+    def device_times(self, function) -> dict[str, float]:
+        batch, forward = min(self.calls, 10), functools.partial(self.forward, function)
+        times = {"forward_us": timing.device_time(forward, batch)}
         if self.case.needs_grad:
             backward = functools.partial(self.backward, forward()())
             times["backward_us"] = timing.device_time(lambda: backward, batch)
-            times["backward_wall_us"] = timing.wall_time(lambda: backward, self.calls)
         return times
+
+    def wall_time(self, contender: Contender) -> float:
+        """Of a forward with its backward."""
+
+        def prepare():
+            forward = self.forward(contender.function)
+            return lambda: torch.autograd.grad(forward(), self.arguments, self.grad)
+
+        return timing.wall_time(prepare, min(self.calls, 40), contender.context)
 
 
 def _size(tensor: torch.Tensor) -> float:
@@ -66,7 +72,7 @@ def _size(tensor: torch.Tensor) -> float:
 
 def _is_right(trial: Trial, name: str, contender: Contender, stock: list[torch.Tensor]) -> bool:
     case, input = trial.case, trial.arguments[0]
-    if name in (OURS, ALWAYS) and not case.explicit:
+    if name == OURS and not case.explicit:
         return all(map(torch.equal, trial.results(contender.function), stock))
     if name == OURS:
         keep = our_mask(case, input)
@@ -101,6 +107,7 @@ def measure(job: Job) -> list[dict]:
     source, copy = trial.grad, torch.empty_like(trial.grad)
     copy_time = functools.partial(timing.device_time, lambda: lambda: copy.copy_(source), min(trial.calls, 10))
     stock, rows, copies = trial.results(trial.case.stock), [], []
+    walls = {}
     for name, contender in contenders(trial.case, job.dtype, sweeping=job.sweeping).items():
         copies.append(copy_time())
         rows.append(row := job._asdict() | {"contender": name})
@@ -109,11 +116,15 @@ def measure(job: Job) -> list[dict]:
             with contender.context():
                 if name != STOCK and not _is_right(trial, name, contender, stock):
                     raise RuntimeError("wrong result")
-                row |= trial.times(contender.function) | {"held_bytes": trial.held_bytes(contender.function)}
+                row |= trial.device_times(contender.function) | {"held_bytes": trial.held_bytes(contender.function)}
         except Exception as error:
             row["error"] = f"{type(error).__name__}: {error}"[:300]
             continue
         row["forward_gb_per_s"] = 2 * source.nbytes / row["forward_us"] / 1e3  # counting one read and one write
         row["served"] = any(op.triton_calls for op in gems_dropout.stats().values())
+        walls[name] = functools.partial(trial.wall_time, contender)
+    if job.sweeping:
+        times = timing.in_turns(walls, TURNS)
+        rows = [row | {"wall_us": times[row["contender"]]} if "error" not in row else row for row in rows]
     # The quickest, because one slow copy would flatter every contender.
     return [row | {"copy_us": min(copies)} for row in rows]

@@ -5,12 +5,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmark.contenders import ALWAYS, COMPILED, OURS, STOCK
-from benchmark.report import copies, grouped, total_wall
+from benchmark.contenders import COMPILED, OURS, STOCK
+from benchmark.report import copies, grouped
 
 COLOURS = {
     OURS: "#0072b2",
-    ALWAYS: "#56b4e9",
     STOCK: "#777777",
     COMPILED: "#e69f00",
     "FlagGems": "#009e73",
@@ -49,7 +48,9 @@ def _sweep(rows: list[dict], gpu: str, path: Path) -> None:
         for name, colour in COLOURS.items():
             line = [row for row in rows if (row["case"], row["contender"]) == (case, name) and "error" not in row]
             if line:
-                axes.loglog([row["count"] for row in line], list(map(total_wall, line)), ".-", color=colour, label=name)
+                axes.loglog(
+                    [row["count"] for row in line], [row["wall_us"] for row in line], ".-", color=colour, label=name
+                )
         axes.set_xscale("log", base=2)
     _finish(figure, f"Wall time of forward plus backward in µs, bf16, on an {gpu}", path)
 

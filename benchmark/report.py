@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 import torch
 
 from benchmark.cases import CASES
-from benchmark.contenders import ALWAYS, OURS, STOCK
+from benchmark.contenders import OURS, STOCK
+from benchmark.steps import STOCK_AGAIN
 
 DIRECTIONS = ("forward", "backward")
 
@@ -25,10 +26,6 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
 
 def copies(row: dict) -> list[float]:
     return [row[f"{each}_us"] / row["copy_us"] for each in DIRECTIONS if f"{each}_us" in row]
-
-
-def total_wall(row: dict) -> float:
-    return row["forward_wall_us"] + row["backward_wall_us"]
 
 
 def _cell(row: dict | None) -> str:
@@ -52,19 +49,15 @@ def kernel_table(rows: list[dict]) -> str:
     return _table(["Copies, forward / backward", "dtype", "Target", *names], lines)
 
 
-def sweep_table(rows: list[dict], contender: str) -> str:
+def sweep_table(rows: list[dict]) -> str:
     groups = grouped((row for row in rows if "error" not in row), lambda row: (row["case"], row["count"]))
-    ratios = {
-        key: total_wall(group[contender]) / total_wall(group[STOCK])
-        for key, group in groups.items()
-        if contender in group
-    }
+    ratios = {key: group[OURS]["wall_us"] / group[STOCK]["wall_us"] for key, group in groups.items() if OURS in group}
     counts = sorted({count for _, count in ratios})
     lines = [
         [case, *(f"{ratios[case, count]:.2f}" if (case, count) in ratios else "" for count in counts)]
         for case in dict.fromkeys(case for case, _ in ratios)
     ]
-    return _table([f"Wall time over stock's: {contender}", *(f"2^{count.bit_length() - 1}" for count in counts)], lines)
+    return _table(["Wall time over stock's", *(f"2^{count.bit_length() - 1}" for count in counts)], lines)
 
 
 def growth(rows: list[dict]) -> str:
@@ -84,29 +77,41 @@ def growth(rows: list[dict]) -> str:
 
 
 def step_table(rows: list[dict]) -> str:
-    lines = [
-        [
-            f"{name}, {row['shape'][0]} x {row['shape'][1]}" if variant == STOCK else "",
-            variant,
-            f"{row['step_ms']:.1f} ({row['step_ms'] / group[STOCK]['step_ms']:.3f})",
-            f"{row['peak_bytes'] / 2**30:.2f} ({row['peak_bytes'] / group[STOCK]['peak_bytes']:.3f})",
-            {True: "yes", False: "no", None: ""}[row.get("gradients_equal")],
+    lines = []
+    for name, group in grouped(rows, lambda row: row["model"], "variant").items():
+        stock, noise = group.pop(STOCK), group.pop(STOCK_AGAIN)
+        heading = [
+            name,
+            f"{stock['step_ms']:.1f} ms, {stock['peak_bytes'] / 2**30:.2f} GiB",
+            f"{noise['step_ms'] / stock['step_ms']:.3f}",
         ]
-        for name, group in grouped(rows, lambda row: row["model"], "variant").items()
-        for variant, row in group.items()
-    ]
-    return _table(["Model", "Variant", "Step, ms (of stock's)", "Peak, GiB (of stock's)", "Stock's gradients"], lines)
+        for variant, row in group.items():
+            ratios = [f"{row[each] / stock[each]:.3f}" for each in ("step_ms", "peak_bytes")]
+            served = f"{row['served']} of {row['served'] + row['handed_back']}" if "served" in row else ""
+            is_equal = {True: "yes", False: "no", None: ""}[row.get("equals_stock")]
+            lines.append([*heading, variant, *ratios, served, is_equal])
+            heading = [""] * len(heading)
+    return _table(["Workload", "Stock", "Stock again", "Variant", "Time", "Peak", "Served", "Stock's loss"], lines)
+
+
+def _against(found: float, target: float | None, digits: int) -> list[str]:
+    verdict = "" if target is None else f"{target:.{digits}f}" + " (missed)" * (round(found, digits) > target)
+    return [f"{found:.{digits}f}", verdict]
 
 
 def host_table(host: dict) -> str:
-    lines = [
-        [f"{label}: {name}", f"{value:.1f} {unit}", f"{value / host[part][STOCK]:.2f}"]
-        for part, label, unit in (("small_call_us", "4,096 elements", "µs"), ("cpu_ms", "2^22 on the CPU", "ms"))
-        for name, value in host[part].items()
+    calls = [
+        [row["call"], f"{row[STOCK]:.1f}", f"{row[OURS]:.1f}", *_against(row[OURS] / row[STOCK], row["target"], 2)]
+        for row in host["calls"]
     ]
-    return _table(
-        ["Host", "Time", "Of stock's"], [*lines, ["First call's self-check", f"{host['self_check_ms']:.1f} ms", ""]]
-    )
+    costs = [[row["cost"], *_against(row["us"], row["target"], 0)] for row in host["costs"]]
+    cpu = [[f"{host['cpu_ms'][name]:.0f} ms" for name in (STOCK, OURS)]]
+    tables = [
+        _table(["Forward on 4,096 elements", "Stock, µs", "Ours, µs", "Ratio", "Target"], calls),
+        _table(["Host time", "µs", "Target"], costs),
+        _table(["2^22 elements on one CPU thread: F.dropout", "functional.dropout"], cpu),
+    ]
+    return "\n\n".join(tables)
 
 
 def failures(results: dict) -> list[dict]:
@@ -116,7 +121,7 @@ def failures(results: dict) -> list[dict]:
 def markdown(results: dict) -> str:
     tables = {
         "kernels": kernel_table,
-        "sweep": lambda rows: f"{sweep_table(rows, OURS)}\n\n{sweep_table(rows, ALWAYS)}\n\n{growth(rows)}",
+        "sweep": lambda rows: f"{sweep_table(rows)}\n\n{growth(rows)}",
         "steps": step_table,
         "host": host_table,
     }

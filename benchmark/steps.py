@@ -1,90 +1,90 @@
-"""Whole training steps, forward and backward, in bf16."""
+"""Whole training steps, with fused AdamW."""
 
 import contextlib
 import functools
-import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
 import gems_dropout
-from benchmark.contenders import BACKENDS, COMPILED, OURS, STOCK
-from benchmark.networks import Architecture, encoder_stack, lora_stack
+from benchmark import timing
+from benchmark.contenders import COMPILED, OURS, STOCK, enabled
+from benchmark.networks import hand_written_encoder
+from benchmark.workloads import WORKLOADS, Workload
+from gems_dropout.backend.reasons import NOTHING_TO_DRAW
 
+STOCK_AGAIN = "stock again"
 RECOMPUTED = "+ recompute_outputs"
-NO_DROPOUT = "dropout off"
 FUSED = "fused modules"
-MEMORY_VARIANTS = (STOCK, OURS, RECOMPUTED, NO_DROPOUT)
-TURNS = 7
-
-# By name: the model, its batch and length, and how many steps to time in each turn.
-MODELS = {
-    "BERT-base": (lambda: Architecture("bert"), (64, 512), 1),
-    "T5-small": (lambda: Architecture("t5"), (64, 512), 1),
-    "GPT-2": (lambda: Architecture("gpt2"), (32, 512), 1),
-    "BERT-base, SDPA": (lambda: Architecture("bert", "sdpa"), (64, 512), 1),
-    "LoRA stack": (lora_stack, (32, 512), 1),
-    "BERT-base, small batch": (lambda: Architecture("bert"), (8, 128), 12),
-    "BERT-base, middle batch": (lambda: Architecture("bert"), (96, 128), 4),
-    "encoder stack": (encoder_stack, (64, 512), 1),
-}
+HAND_WRITTEN = "hand-written encoder 32x512"
+MODELS = [*WORKLOADS, HAND_WRITTEN]
+WITH_RECOMPUTING = ("bert 32x512", "bert 32x512, eager attention", "t5 32x512", "encoder 128x256", "lora 8x1024")
+TURNS = 15
+TURN_SECONDS = 0.15
 
 
-@contextlib.contextmanager
-def _variant(name: str, model: torch.nn.Module) -> Iterator[None]:
-    model.train(name != NO_DROPOUT)
-    with contextlib.ExitStack() as stack:
-        if name in BACKENDS:
-            stack.enter_context(BACKENDS[name]())
-        if name == RECOMPUTED:
-            stack.enter_context(gems_dropout.use_gems())
-            stack.enter_context(gems_dropout.recompute_outputs())
-        yield
+class Trainer:
+    def __init__(self, make: Callable[[], Workload]) -> None:
+        with torch.device("cuda"):
+            self.model, self.loss = make()
+        trained = [parameter for parameter in self.model.train().parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(trained, lr=1e-6, fused=True)
+
+    def forward(self, variant: str) -> torch.Tensor:
+        recomputing = gems_dropout.recompute_outputs() if variant == RECOMPUTED else contextlib.nullcontext()
+        with torch.autocast("cuda", torch.bfloat16), recomputing:
+            return self.loss()
+
+    def seconds(self, variant: str, steps: int) -> float:
+        """For each of several steps, run back to back."""
+        with _switched(variant):
+            torch.cuda.synchronize()
+            started = time.perf_counter()
+            for _ in range(steps):
+                self.forward(variant).backward()
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+            torch.cuda.synchronize()
+            return (time.perf_counter() - started) / steps
+
+    def seeded_outcome(self, variant: str) -> tuple[float, int]:
+        """The loss and the generator's offset. Gradients would not do: SDPA's do not repeat under stock either."""
+        torch.manual_seed(0)
+        with _switched(variant):
+            return self.forward(variant).item(), torch.cuda.default_generators[0].get_offset()
 
 
-def _build(make: Callable[[], torch.nn.Module]) -> torch.nn.Module:
-    with torch.device("cuda"):
-        return make().bfloat16()
+def _switched(variant: str) -> contextlib.AbstractContextManager:
+    return enabled() if variant in (OURS, RECOMPUTED) else contextlib.nullcontext()
 
 
-def _step(model: torch.nn.Module, input: torch.Tensor) -> float:
-    model.zero_grad()
-    input.grad = None
-    torch.manual_seed(0)
-    torch.cuda.synchronize()
-    started = time.perf_counter()
-    model(input).float().sin().mean().backward()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - started) * 1e3
-
-
-def _gradients(model: torch.nn.Module) -> list[torch.Tensor]:
-    return [parameter.grad.cpu() for parameter in model.parameters() if parameter.grad is not None]
+def _one_step(trainer: Trainer, variant: str) -> dict:
+    trainer.seconds(variant, 2)
+    gems_dropout.reset_stats()
+    torch.cuda.reset_peak_memory_stats()
+    trainer.seconds(variant, 1)
+    row = {"peak_bytes": torch.cuda.max_memory_allocated()}
+    if variant in (OURS, RECOMPUTED):
+        ops = gems_dropout.stats().values()
+        row["served"] = sum(op.triton_calls for op in ops)
+        row["handed_back"] = sum(n for op in ops for why, n in op.stock_calls.items() if why != NOTHING_TO_DRAW)
+        row["equals_stock"] = trainer.seeded_outcome(variant) == trainer.seeded_outcome(STOCK)
+    return row
 
 
 def measure(name: str) -> list[dict]:
-    make, shape, repeats = MODELS[name]
-    variants = dict.fromkeys(MEMORY_VARIANTS if shape[1] == 512 else (STOCK, *BACKENDS), model := _build(make))
-    if make is encoder_stack:
-        variants = {STOCK: model, OURS: model, COMPILED: _build(functools.partial(make, compiled=True))}
-        variants[FUSED] = _build(functools.partial(make, fused=True))
-    input, rows, stock = model.example(*shape), {}, []
-    for variant, model in variants.items():
-        with _variant(variant, model):
-            _step(model, input)
-            stock = stock or _gradients(model)
-            torch.cuda.reset_peak_memory_stats()
-            _step(model, input)
-        row = rows[variant] = {"model": name, "shape": shape, "variant": variant}
-        row["peak_bytes"] = torch.cuda.max_memory_allocated()
-        # Stock is compared with its own earlier step, which shows whether the model repeats at all.
-        if variant in (STOCK, *BACKENDS, RECOMPUTED):
-            row["gradients_equal"] = all(map(torch.equal, _gradients(model), stock))
-        model.zero_grad()
-    times = {variant: [] for variant in variants}
-    for _ in range(TURNS):  # In turns, so that drift touches all alike.
-        for variant, model in variants.items():
-            with _variant(variant, model):
-                times[variant] += [_step(model, input) for _ in range(repeats)]
-    return [row | {"step_ms": statistics.median(times[variant])} for variant, row in rows.items()]
+    variants = [STOCK, STOCK_AGAIN, OURS, *[RECOMPUTED] * (name in WITH_RECOMPUTING)]
+    trainers = dict.fromkeys(variants, Trainer(WORKLOADS.get(name, hand_written_encoder)))
+    if name == HAND_WRITTEN:
+        trainers[COMPILED] = Trainer(functools.partial(hand_written_encoder, compiled=True))
+        trainers[FUSED] = Trainer(functools.partial(hand_written_encoder, fused=True))
+        for variant, trainer in trainers.items():
+            trainer.seconds(variant, 1)  # Every peak then holds the same three models and optimizers.
+    rows = {variant: _one_step(trainer, variant) for variant, trainer in trainers.items()}
+    steps = max(round(TURN_SECONDS / trainers[STOCK].seconds(STOCK, 2)), 2)
+    samplers = {variant: functools.partial(trainer.seconds, variant, steps) for variant, trainer in trainers.items()}
+    times = timing.in_turns(samplers, TURNS)
+    return [
+        {"model": name, "variant": variant, "step_ms": times[variant] * 1e3, **row} for variant, row in rows.items()
+    ]

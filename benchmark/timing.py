@@ -1,5 +1,7 @@
 """Device time and wall time of one call, in microseconds."""
 
+import collections
+import contextlib
 import statistics
 import time
 from collections.abc import Callable
@@ -20,16 +22,25 @@ def _issue(calls: list[Callable[[], object]]) -> float:
     return started
 
 
-def wall_time(prepare: Prepare, calls: int) -> float:
-    """Calls back to back, until the device has finished: the slower of host and device decides."""
-    samples = []
-    for _ in range(BATCHES):
+def wall_time(prepare: Prepare, calls: int, context: Callable = contextlib.nullcontext) -> float:
+    """One batch of calls back to back, until the device has finished: the slower of host and device decides."""
+    with context():
+        prepare()()
         batch = [prepare() for _ in range(calls)]
         torch.cuda.synchronize()
         started = _issue(batch)
         torch.cuda.synchronize()
-        samples.append((time.perf_counter() - started) / calls)
-    return statistics.median(samples) * 1e6
+        return (time.perf_counter() - started) / calls * 1e6
+
+
+def in_turns(samplers: dict[str, Callable[[], float]], turns: int) -> dict[str, float]:
+    """Each one's median. The order rotates, so that drift and neighbours touch all alike."""
+    order, samples = collections.deque(samplers), {name: [] for name in samplers}
+    for _ in range(turns):
+        for name in order:
+            samples[name].append(samplers[name]())
+        order.rotate()
+    return {name: statistics.median(each) for name, each in samples.items()}
 
 
 def device_time(prepare: Prepare, calls: int) -> float:

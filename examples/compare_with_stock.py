@@ -16,7 +16,10 @@ with gems_dropout.use_gems():
         runs["+ recompute_outputs"] = train(build(options), options, "+ recompute_outputs")
 
 print_side_by_side(runs)
-print("Calls that Triton served:", sum(op.triton_calls for op in gems_dropout.stats().values()))
+ops = gems_dropout.stats().values()
+served = sum(op.triton_calls for op in ops)
+handed_back = sum(count for op in ops for reason, count in op.stock_calls.items() if reason != "nothing to draw")
+print(f"Triton served {served} of {served + handed_back} training calls.")
 if any(run.losses != runs["stock"].losses for run in runs.values()):
     sys.exit("The losses differ from stock's.")
 print(f"All {options.steps} losses equal stock's to the last bit.")

@@ -10,22 +10,22 @@ import coverage
 LEAST_PERCENT = 95
 OPS_DIRECTORY = Path(__file__).resolve().parents[1] / "src/gems_dropout/ops"
 
-# By marker: the op's file, and the files that hold its kernels.
+# By marker: the op's planner, and the files that hold its kernels.
 FILES = {
-    "dropout": ["dropout", "scale"],
-    "dropout_": ["dropout_", "scale"],
-    "feature_dropout": ["feature_dropout", "noise", "scale"],
-    "feature_dropout_": ["feature_dropout", "noise", "scale"],
-    "alpha_dropout": ["alpha_dropout", "noise", "alpha"],
-    "alpha_dropout_": ["alpha_dropout", "noise", "alpha"],
-    "feature_alpha_dropout": ["feature_alpha_dropout", "noise", "alpha"],
-    "feature_alpha_dropout_": ["feature_alpha_dropout", "noise", "alpha"],
-    "native_dropout": ["native_dropout"],
-    "native_dropout_backward": ["native_dropout_backward", "masked"],
-    "legacy_fused_dropout": ["_fused_dropout"],
-    "legacy_masked_scale": ["_masked_scale", "masked"],
-    "fused_dropout": ["fused_dropout", "activations"],
-    "dropout_add_norm": ["dropout_add_norm"],
+    "dropout": ["aten_dropout", "redrawn", "kernels/scale"],
+    "dropout_": ["dropout_", "kernels/scale"],
+    "feature_dropout": ["feature_dropout", "noise", "kernels/scale"],
+    "feature_dropout_": ["feature_dropout", "noise", "kernels/scale"],
+    "alpha_dropout": ["alpha_dropout", "noise", "kernels/alpha"],
+    "alpha_dropout_": ["alpha_dropout", "noise", "kernels/alpha"],
+    "feature_alpha_dropout": ["feature_alpha_dropout", "noise", "kernels/alpha"],
+    "feature_alpha_dropout_": ["feature_alpha_dropout", "noise", "kernels/alpha"],
+    "native_dropout": ["native_dropout", "kernels/native_dropout"],
+    "native_dropout_backward": ["native_dropout_backward", "masked", "kernels/masked"],
+    "legacy_fused_dropout": ["legacy_dropout", "kernels/native_dropout"],
+    "legacy_masked_scale": ["legacy_masked_scale", "masked", "kernels/masked"],
+    "fused_dropout": ["fused_dropout", "kernels/fused_dropout", "kernels/activations"],
+    "dropout_add_norm": ["dropout_add_norm", "kernels/dropout_add_norm", "kernels/column_sums"],
 }
 
 
@@ -44,7 +44,7 @@ def percent_covered(data_file: str, marker: str, file: Path) -> float:
 def passes(data_file: str, files: dict[str, list[Path]]) -> bool:
     lowest = 100.0
     for marker, paths in files.items():
-        percents = {path.name: percent_covered(data_file, marker, path) for path in paths}
+        percents = {f"{path.parent.name}/{path.name}": percent_covered(data_file, marker, path) for path in paths}
         lowest = min(lowest, *percents.values())
         print(f"{marker:<26}" + ", ".join(f"{name} {percent:.1f}%" for name, percent in percents.items()))
     return lowest >= LEAST_PERCENT

@@ -1,45 +1,47 @@
-"""Prints recordings of stock's dropout on this GPU: by default the cases that `gems-dropout check` replays."""
+"""Prints what stock's dropout gives on this GPU: by default the fingerprints that the interpreter's self-check uses."""
 
 import argparse
+import functools
 import json
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from gems_dropout import recordings
-from gems_dropout.backend.table import OPS, Family
-from gems_dropout.runtime.device import capacity
-
-CALLS = [
-    ("float32", "contiguous", [5, 7, 3, 3], [63, 9, 3, 1]),
-    ("float16", "channels_last", [4, 16, 6, 6], [576, 1, 96, 16]),
-    ("bfloat16", "row_slice", [4, 12, 24], [576, 48, 1]),
-    ("float64", "offset_1", [6, 10, 5], [50, 5, 1]),
-]
-LARGE_CALL = ("bfloat16", "contiguous", [600, 1000, 4], [4000, 4, 1])  # An H100's threads draw more than once.
+import recordings
+from gems_dropout.backend import probes
+from gems_dropout.backend.table import OPS
+from gems_dropout.runtime.targets import target
 
 
-def default_cases() -> Iterator[recordings.Case]:
-    for op in OPS.values():
-        if op.family is Family.REPLAYED:
-            for dtype, layout, shape, strides in CALLS + [LARGE_CALL] * (op.name in ("dropout", "dropout_")):
-                tensor = {"shape": shape, "dtype": dtype, "layout": layout, "strides": strides}
-                yield {"op": op.name, **tensor, "p": 0.3, "seed": 2**63 + 5, "offset": 2**34 - 4}
+def machine() -> dict[str, str]:
+    return {"torch": torch.__version__, "device": target.name()}
+
+
+def fingerprints(device: torch.device) -> str:
+    found = {
+        kind.name: probes.fingerprint(kind, functools.partial(probes.call_stock, op), probes.RECORDED_THREADS)
+        for op in OPS.values()
+        for kind in probes.kinds_of(op, device)
+    }
+    return json.dumps(machine() | {"fingerprints": found}, indent=1)
+
+
+def cases_like(file: Path, device: torch.device) -> str:
+    chip, generator = target.chip(device), target.default_generator(device)
+    size = {"multiprocessors": chip.multiprocessors, "threads_per_multiprocessor": chip.threads_per_multiprocessor}
+    lines = [machine() | size]
+    for case in recordings.read(file)[1]:
+        generator.manual_seed(case["seed"]).set_offset(case["offset"])
+        results = recordings.replay(case, getattr(torch, case["op"]), device)
+        lines.append(case | {"offset_after": generator.get_offset()} | results)
+    return "\n".join(json.dumps(line, separators=(",", ":")) for line in lines)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--like", type=Path, metavar="FILE", help="record the calls of this recording instead")
     like = parser.parse_args().like
-    if not torch.cuda.is_available():
+    if not (target.has_stock and target.is_present()):
         sys.exit("Recording needs a GPU.")
-    device = torch.device("cuda", torch.cuda.current_device())
-    generator = torch.cuda.default_generators[device.index]
-    lines = [{"torch": torch.__version__, "device": torch.cuda.get_device_name(), **capacity(device)._asdict()}]
-    for case in recordings.read(like)[1] if like else default_cases():
-        generator.manual_seed(case["seed"]).set_offset(case["offset"])
-        results = recordings.replay(case, getattr(torch, case["op"]), device)
-        lines.append(case | {"offset_after": generator.get_offset()} | results)
-    print("\n".join(json.dumps(line, separators=(",", ":")) for line in lines))
+    print(cases_like(like, target.current_device()) if like else fingerprints(target.current_device()))

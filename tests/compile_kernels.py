@@ -1,7 +1,7 @@
 """Compiles every kernel, on every walk, for a GPU that need not be present: `compile_kernels.py sm_90`.
 
-It runs the real launchers on untouched CPU memory, with compiling in place of launching, and prints a JSON line for
-each kernel. It must run without TRITON_INTERPRET.
+It makes an H100's plans for untouched CPU memory, compiles their launches, and prints a JSON line for each. It must
+run without TRITON_INTERPRET, and with GEMS_DROPOUT_NATIVE=0.
 """
 
 import json
@@ -12,9 +12,18 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from gems_dropout import functional, ops
+from gems_dropout.backend.table import OPS
 from gems_dropout.ops.activations import ACTIVATIONS
-from gems_dropout.runtime import device
-from gems_dropout.runtime.launch import Launch
+from gems_dropout.ops.portable_dropout import PortableDropout
+from gems_dropout.ops.redrawn import Keeps
+from gems_dropout.rng.stock import Revision
+from gems_dropout.runtime import replay
+from gems_dropout.runtime.compiling import compile_kernel
+from gems_dropout.runtime.plan import H100, Draft, spec_of
+from gems_dropout.runtime.planned import forget_plans
+from gems_dropout.runtime.prepared import Prepared
+from gems_dropout.runtime.targets import target
+from gems_dropout.tiling.vectors import Route
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -54,8 +63,32 @@ def norm(kind, width=4096, dtype=torch.bfloat16):
     with_backward(function, *[empty(*shape, dtype=dtype) for shape in [(2048, width)] * 2 + [(width,)] * 2])
 
 
+def planned(planner, *, is_captured):
+    """For plans that only a backend or a GPU's generator would ask for."""
+    input = maps().requires_grad_()
+    prepared = Prepared(planner(Draft(H100, 1, is_captured=is_captured), spec_of(0, input)), input.device)
+    (output,) = replay.run(prepared, [input])
+    if output.requires_grad:
+        output.backward(torch.empty_like(output))
+
+
+def served(name, keeps, *, is_captured=False):
+    options = {"revision": Revision.BLOCK_PER_VISIT, "keeps": keeps}
+    planned(lambda draft, input: OPS[name].plan(draft, input, 0.1, **options), is_captured=is_captured)
+
+
+def with_drawn_key(*, is_captured):
+    dropout = PortableDropout(0.1, "inverted", maps().stride(), 0)
+    planned(lambda draft, input: dropout.plan(draft, input, None, is_needed_again=True), is_captured=is_captured)
+
+
 # On these, every access to the tensors must be 16 bytes wide.
 FAST = {
+    "dropout": lambda: served("dropout", Keeps.DRAW),
+    "in a graph": lambda: served("dropout", Keeps.DRAW, is_captured=True),
+    "in a checkpoint": lambda: served("alpha_dropout", Keeps.STOCKS_TENSOR),
+    "drawn key": lambda: with_drawn_key(is_captured=False),
+    "drawn key in a graph": lambda: with_drawn_key(is_captured=True),
     "native": lambda: ops.dropout(maps(), 0.1),
     "native fp32": lambda: ops.dropout(maps(dtype=torch.float32), 0.1),
     "native backward": lambda: ops.native_dropout_backward(maps(), maps(dtype=torch.bool), 1.1),
@@ -66,7 +99,7 @@ FAST = {
     "feature channels-last": lambda: ops.feature_dropout(channels_last(), 0.1),
     "feature 7 x 7": lambda: ops.feature_dropout(maps(7), 0.1),
     "portable": lambda: functional.dropout(maps(), 0.1),
-    "portable channels-last": lambda: functional.dropout(channels_last(), 0.1),
+    "portable channels-last": lambda: functional.dropout(channels_last(), 0.1, key=1),
     "drop_path": lambda: functional.drop_path(maps(), 0.1),
     "bias and residual": lambda: fused(None),
     "gelu": lambda: fused("gelu"),
@@ -81,26 +114,28 @@ OTHERS = {
     "portable transposed": lambda: functional.dropout(empty(65, 33).T, 0.1),
     "keep_mask": lambda: functional.keep_mask((64, 64), 0.1, 1),
     "exact gelu": lambda: fused("gelu", 1001, torch.float64),
+    "fp16 norm": lambda: norm("layer", 768, torch.float16),
     "rms norm": lambda: norm("rms", 101, torch.float64),
     **{name: lambda name=name: fused(name, dtype=torch.float32) for name in ACTIVATIONS if name != "gelu"},
 }
 
 
 def describe(case, launch, compiled):
-    functions = [launch.kernel, getattr(getattr(launch.geometry[0], "keep", None), "value", None)]
-    names = [f"{each.fn.__module__}.{each.fn.__name__}" for each in functions if hasattr(each, "fn")]
+    functions = [launch.kernel, *[each.keep.value for each in launch.arguments if isinstance(each, Route)]]
+    names = [f"{each.fn.__module__}.{each.fn.__name__}" for each in functions]
     stores = re.findall(r"st\.global\S*", compiled.asm.get("ptx", ""))
     loads = re.findall(r"ld\.global\S*|cp\.async\.cg\S*", compiled.asm.get("ptx", ""))
     wide = [any(".v4.b32" in each or "cp.async" in each for each in accesses) for accesses in (loads, stores)]
     return {"case": case, "functions": names, "bytes": len(compiled.kernel), "wide": all(wide)}
 
 
-def compile_all(target, cases, report):
-    device.INTERPRETED = True  # for `is_served` alone: the other modules have read it already
+def compile_all(gpu, cases, report):
+    target.serves, target.chip, target.is_capturing = lambda tensor: True, lambda device: H100, lambda device: False
+    target.starter = lambda step, device: lambda values: None
+    target.default_generator = lambda device: torch.default_generator
     for case, run in cases.items():
-        Launch.__call__ = lambda launch, tensors, scalars=(), case=case: report(
-            case, launch, launch.compile(tensors, scalars, target=TARGETS[target])
-        )
+        target.prepare = lambda launch, _, case=case: report(case, launch, compile_kernel(launch, TARGETS[gpu]))
+        forget_plans()
         run()
 
 

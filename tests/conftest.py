@@ -1,5 +1,9 @@
-"""One suite: on the GPU where there is one, and under Triton's interpreter otherwise."""
+"""One suite: on the GPU where there is one, and under Triton's interpreter otherwise.
 
+It runs through the native replayer, or with GEMS_DROPOUT_NATIVE=0 through the Python one.
+"""
+
+import collections
 import os
 import sys
 
@@ -13,6 +17,12 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("accuracy", "contracts", "helpers")
 
 import gems_dropout  # noqa: E402
+from gems_dropout.runtime.plan import Counter  # noqa: E402
+from gems_dropout.runtime.planned import forget_plans  # noqa: E402
+from gems_dropout.runtime.prepared import Prepared  # noqa: E402
+from gems_dropout.runtime.targets import target  # noqa: E402
+
+WANTS_NATIVE = os.environ.get("GEMS_DROPOUT_NATIVE") != "0"
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -32,6 +42,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("interpreter") and gems_dropout.device != "cpu":
         pytest.skip("needs the interpreter")
+    if item.get_closest_marker("native") and not WANTS_NATIVE:
+        pytest.skip("needs the native replayer")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def replayer():
+    """A suite that had fallen back would pass without running any C++."""
+    assert gems_dropout.runtime.is_native() == WANTS_NATIVE
+    yield
+    assert gems_dropout.runtime.is_native() == WANTS_NATIVE
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +59,7 @@ def fresh_state():
     torch.manual_seed(0)
     gems_dropout.reset_stats()
     # A line that a cache spares would count for whichever op's test ran first.
+    forget_plans()
     for name, module in list(sys.modules.items()):
         if name.startswith("gems_dropout.ops."):
             for function in vars(module).values():
@@ -52,18 +73,39 @@ def backend():
     gems_dropout.enable(min_elements=0)
 
 
+class Launches:
+    """The names of the kernels that have run, as either replayer counts them."""
+
+    def __init__(self):
+        self.counters = collections.defaultdict(Counter)
+
+    def __iter__(self):
+        return (name for name, counter in self.counters.items() for _ in range(counter.value))
+
+    def __len__(self):
+        return sum(1 for _ in self)
+
+    def clear(self):
+        for counter in self.counters.values():
+            counter.value = 0
+
+
 @pytest.fixture
 def launches(monkeypatch):
-    """The names of the kernels that the test has launched."""
-    names, launch_type = [], gems_dropout.runtime.launch.Launch
-    start = launch_type.__call__
+    seen, prepare = Launches(), Prepared.__init__
 
-    def noting(launch, *arguments):
-        names.append(launch.kernel.fn.__name__)
-        start(launch, *arguments)
+    def counting(prepared, plan, device):
+        tallies = [(seen.counters[launch.kernel.fn.__name__], 1) for launch in plan.launches]
+        prepare(prepared, plan._replace(tallies=(*plan.tallies, *tallies)), device)
 
-    monkeypatch.setattr(launch_type, "__call__", noting)
-    return names
+    monkeypatch.setattr(Prepared, "__init__", counting)
+    return seen
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """CPU tensors take the plain operations that any device without Triton gets."""
+    monkeypatch.setattr(target, "serves", lambda tensor: False)
 
 
 @pytest.fixture
@@ -81,7 +123,7 @@ def device(request, monkeypatch, launches):
         yield torch.device(gems_dropout.device)
         assert launches
     else:
-        monkeypatch.setattr("gems_dropout.runtime.device.INTERPRETED", False)
+        request.getfixturevalue("no_kernels")
         monkeypatch.setattr("gems_dropout.explicit.slabs.CPU_SLAB", 1000)
         yield torch.device("cpu")
         assert not launches

@@ -7,10 +7,12 @@ import hypothesis
 import hypothesis.strategies as st
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
+import recordings
 import reference
-from gems_dropout import ops, recordings
+from gems_dropout import ops
 from helpers import (
     DEVICE,
     DTYPES,
@@ -158,6 +160,21 @@ class DropoutContract:
             return grad, torch.autograd.grad(grad.square().sum(), input)
 
         assert_like_stock(program, self.name)
+
+    @pytest.mark.parametrize("create_graph", [False, True])
+    def test_a_checkpoint_gets_stocks_tensor_and_changes_no_bit(self, backend, create_graph):
+        def run(function):
+            torch.manual_seed(1)
+            output = function(input)
+            return output, torch.autograd.grad(output, input, values(6, 8, 4, seed=1), create_graph=create_graph)
+
+        def layer(input):
+            return getattr(torch, self.name)(input.clone(), 0.3, True)
+
+        input = leaf(6, 8, 4)
+        checkpointed = run(lambda input: checkpoint(layer, input, use_reentrant=False))
+        assert (served(self.name), gems_dropout.stats()[self.name].bytes_not_saved) == (2, 0)
+        assert_same(checkpointed, run(layer))
 
     def test_a_batch_of_gradients_shares_the_mask(self, backend):
         input, grads = leaf(6, 8, 4), values(3, 6, 8, 4, seed=1)

@@ -14,6 +14,7 @@ import reference
 
 ROOT = Path(__file__).parents[1]
 ON_GPU = gems_dropout.device != "cpu"
+IS_NATIVE = os.environ.get("GEMS_DROPOUT_NATIVE") != "0"
 DEVICE = torch.device(gems_dropout.device, 0 if ON_GPU else None)
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

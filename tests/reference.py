@@ -72,18 +72,18 @@ def _memory_positions(tensor):
     return torch.arange(like.numel()).as_strided(like.shape, like.stride()).contiguous().numpy().reshape(like.shape)
 
 
-def _vector_width(input):
+def _vector_width(input, vector_bytes):
     if torch.empty_like(input, device="meta").squeeze().stride() != input.squeeze().stride():
         return 1
-    width = 16 // input.element_size()
+    width = vector_bytes // input.element_size()
     while input.numel() % width or input.data_ptr() % (width * input.element_size()):
         width //= 2
     return width
 
 
-def fused_keep(input, q, gpu, *, packed=False):
+def fused_keep(input, q, gpu, *, packed=False, vector_bytes=16):
     """`native_dropout`'s mask, and the generator's advance."""
-    count, width = input.numel(), _vector_width(input)
+    count, width = input.numel(), _vector_width(input, vector_bytes)
     threads = gpu.threads(count)
     position = _memory_positions(input) if width > 1 else np.arange(count).reshape(input.shape)
     visit, thread = np.divmod(position // width, threads)

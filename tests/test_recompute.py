@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+import gems_dropout
 from gems_dropout import functional, recompute_outputs
+from gems_dropout.recompute.stand_ins import StandIn
+from gems_dropout.runtime.prepared import Prepared
 from helpers import DEVICE, ON_GPU, assert_same, leaf, saved_by, values
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -192,6 +195,103 @@ def test_it_holds_no_more_where_it_cannot_help(drop):
         del input, wide
     assert not any(memory() for memory in memories)
     loss.backward()
+
+
+def savings():
+    ops = gems_dropout.stats().values()
+    return sum(op.outputs_rebuilt for op in ops), sum(op.output_bytes_not_saved for op in ops)
+
+
+def test_stats_say_what_was_rebuilt_and_what_that_saved(drop):
+    gradients(Attention(drop))
+    assert savings() == (1, 4 * 256)
+    gradients(
+        lambda scores, weight: (drop(input := scores + 1) @ weight + input).sum()
+    )  # One tensor is held either way.
+    assert savings() == (2, 4 * 256)
+    gems_dropout.reset_stats()
+    assert savings() == (0, 0)
+
+
+def free(tensor):
+    tensor.untyped_storage().resize_(0)
+
+
+def test_an_input_freed_after_the_save_is_named(drop):
+    with recompute_outputs():
+        input = leaf(4, 8, 8) * 2
+        loss = (drop(input) @ leaf(8, 8)).sum()
+    free(input)
+    with pytest.raises(RuntimeError, match=r"a dropout's input.*freed"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("freed", ["input before the save", "output after it"])
+def test_other_freeing_gives_the_right_gradient(drop, freed):
+    def function(scores, weight, free=free):
+        input = scores * 2
+        output = drop(input)
+        held.extend([input, output])
+        if freed == "input before the save":
+            free(input)
+        loss = (output @ weight).sum()
+        if freed == "output after it":
+            free(output)
+        return loss
+
+    held = []
+    assert_same(gradients(function), gradients(lambda *leaves: function(*leaves, free=id), contextlib.nullcontext))
+
+
+CASTS = {
+    "autocast": lambda output, weight: torch.autocast(DEVICE.type, torch.bfloat16)(torch.matmul)(output, weight),
+    "after a reshape": lambda output, weight: output.view(-1, 8).half() @ weight.half(),
+    "another layout": lambda output, weight: output.half().mT[1:].sin() + weight,
+}
+
+
+@pytest.mark.parametrize("cast", CASTS)
+def test_a_cast_of_the_output_is_rebuilt_too(drop, cast):
+    assert_like_plain(lambda scores, weight: CASTS[cast](drop(scores.softmax(-1)), weight).float().square().sum())
+    assert savings() == (1, 2 * 256)
+
+
+@pytest.mark.parametrize("changed", ["output", "cast", "nothing else holds the input"])
+def test_a_cast_is_saved_as_usual_where_rebuilding_is_wrong_or_dearer(drop, changed):
+    def function(scores, weight):
+        output = drop(scores + 1 if "nothing" in changed else scores.softmax(-1))
+        output.detach().add_(1) if changed == "output" else None
+        cast = output.half()
+        cast.detach().add_(1) if changed == "cast" else None
+        return (cast @ weight.half()).float().square().sum()
+
+    assert_like_plain(function)
+    assert savings() == (0, 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"retain_graph": True}, {"create_graph": True}], ids=str)
+@pytest.mark.parametrize("used", [50, 10])
+def test_fifty_saved_slices_are_rebuilt_once_and_not_kept(options, used):
+    scores, memories = leaf(50, 8), []
+    with recompute_outputs():
+        terms = [row.sin() for row in F.dropout(scores.softmax(-1))]
+    terms[5].grad_fn.register_prehook(lambda _: memories.append(memory_of(terms[5].grad_fn._saved_self)))
+    torch.autograd.grad(sum(terms[:used]).sum(), scores, **options)
+    assert savings()[0] == 1
+    gc.collect()
+    assert "retain_graph" not in options or memories[0]() is None
+
+
+def test_a_long_loop_looks_at_each_save_a_few_times(monkeypatch):
+    looks, settle, steps = [], StandIn.settle, 2000
+    monkeypatch.setattr(StandIn, "settle", lambda stand_in: looks.append(1) or settle(stand_in))
+    monkeypatch.setattr(Prepared, "start", lambda prepared, values: None) if F.dropout(leaf(8)).is_cpu else None
+    state, outputs = leaf(8), []
+    with recompute_outputs():
+        for _ in range(steps):
+            outputs.append(F.dropout(state.tanh()))
+            state = outputs[-1].sin()
+    assert steps < len(looks) < 15 * steps
 
 
 def test_blocks_nest(drop):

@@ -3,11 +3,11 @@
 from gems_dropout import functional, nn, ops, runtime, testing
 from gems_dropout.backend.stats import OpStats, reset_stats, stats
 from gems_dropout.backend.switch import all_registered_keys, all_registered_ops, disable, enable, only_enable, use_gems
-from gems_dropout.recompute import recompute_outputs
-from gems_dropout.runtime.device import DEVICE_TYPE
+from gems_dropout.recompute.scope import recompute_outputs
+from gems_dropout.runtime.targets import target
 from gems_dropout.version import __version__
 
-device = DEVICE_TYPE
+device = target.device_type
 
 __all__ = [
     "OpStats",

@@ -1,17 +1,14 @@
 """The `gems-dropout` command."""
 
 import argparse
-import contextlib
 import os
-import runpy
 import sys
 from pathlib import Path
 
-from gems_dropout.backend.stats import stats_table
-from gems_dropout.backend.switch import enable
-from gems_dropout.check import check
-from gems_dropout.recompute import recompute_outputs
-from gems_dropout.runtime.device import INTERPRETED, has_gpu
+from gems_dropout.commands.build import build
+from gems_dropout.commands.check import check
+from gems_dropout.commands.run import run_script
+from gems_dropout.runtime.targets import target
 
 
 def _script(name: str) -> str:
@@ -29,10 +26,11 @@ def _count(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gems-dropout", description="Triton dropout with stock PyTorch's bits.")
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("build", help="compile the native replayer now, for an image or a cluster")
     commands.add_parser("check", help="compare every op with stock on this machine")
     run = commands.add_parser("run", help="run an unchanged script with the backend on")
     run.add_argument("--recompute-outputs", action="store_true", help="rebuild dropout's outputs in backward")
-    run.add_argument("--min-elements", type=_count, metavar="N", help="hand smaller GPU calls to stock")
+    run.add_argument("--min-elements", type=_count, metavar="N", help="hand smaller calls to stock")
     run.add_argument("script", type=_script)
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script").required = False
     return parser
@@ -44,23 +42,16 @@ def _restart_in_interpreter(argv: list[str]) -> None:
     os.execve(sys.executable, [sys.executable, "-m", "gems_dropout", *argv], os.environ | {"TRITON_INTERPRET": "1"})
 
 
-def _run(options: argparse.Namespace) -> None:
-    sys.argv = [options.script, *options.arguments]
-    sys.path[0] = str(Path(options.script).resolve().parent)
-    enable(min_elements=options.min_elements)
-    try:
-        with recompute_outputs() if options.recompute_outputs else contextlib.nullcontext():
-            runpy.run_path(options.script, run_name="__main__")
-    finally:
-        print(f"\n{stats_table()}", flush=True)
-
-
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     options = _parser().parse_args(argv)
-    if not INTERPRETED and not has_gpu():
+    if options.command == "build":
+        return 0 if build() else 1
+    if not target.is_present():
         _restart_in_interpreter(argv)
     if options.command == "check":
         return 0 if check() else 1
-    _run(options)
+    run_script(
+        options.script, options.arguments, min_elements=options.min_elements, recomputes=options.recompute_outputs
+    )
     return 0

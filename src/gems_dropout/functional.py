@@ -5,20 +5,24 @@ its key from `generator` or from the default generator. Backward keeps only the 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from gems_dropout import recompute
-from gems_dropout.explicit import arguments
-from gems_dropout.explicit.dropout import ALPHA, DROPOUT, INVERTED, UNSCALED, drop_in_place, fill
-from gems_dropout.explicit.dropout_add_norm import DROPOUT_ADD_NORM
+from gems_dropout.explicit import arguments, forcing, operands
+from gems_dropout.explicit.direct.dropout import DIRECT_DROPOUT
+from gems_dropout.explicit.direct.dropout_add_norm import DIRECT_DROPOUT_ADD_NORM
+from gems_dropout.explicit.direct.fused_dropout import DIRECT_FUSED_DROPOUT
+from gems_dropout.explicit.dropout import DROPOUT, counted_as, drop_in_place
+from gems_dropout.explicit.dropout_add_norm import DROPOUT_ADD_NORM, Forward, total_dtype
 from gems_dropout.explicit.fused_dropout import FUSED_DROPOUT
 from gems_dropout.explicit.keep_mask import KEEP_MASK
 from gems_dropout.explicit.keys import Key, key_tensor
 from gems_dropout.explicit.library import is_plain_eager
 from gems_dropout.explicit.sharding import Whole, shards_of
-from gems_dropout.ops.activations import ACTIVATIONS
-from gems_dropout.runtime.floats import arithmetic_type
+from gems_dropout.ops.portable_dropout import ALPHA, INVERTED, UNSCALED
+from gems_dropout.recompute.scope import current_scope
+from gems_dropout.runtime.targets import target
 from gems_dropout.tiling.strides import row_major
 
 __all__ = [
@@ -49,11 +53,21 @@ def _drop(
     p: float,
     training: bool,
     inplace: bool,
-    form: str,
-    shared: Sequence[int],
+    *,
     key: Key | None,
     generator: torch.Generator | None,
+    form: str = INVERTED,
+    shared_dims: Any = (),
+    shared_from: int | None = None,
 ) -> torch.Tensor:
+    if forcing.blocks:
+        training = forcing.training_for(p, training)
+    if training and not torch.compiler.is_compiling():
+        output = DIRECT_DROPOUT(key, generator, input, p, True, inplace, form, shared_dims, shared_from)
+        if output is not None:
+            return output
+    arguments.check_call(input, p, key, generator)
+    shared = arguments.shared_dims(input.shape, shared_dims, shared_from)
     if not training or p == 0 or input.numel() == 0:
         return input
     if inplace:
@@ -61,19 +75,16 @@ def _drop(
     shards = shards_of(input)
     strides = row_major(input.shape, shared)
     settings = (_own_key(shards, key, generator), float(p), form, strides, shards.start(strides))
-    if inplace and is_plain_eager(input, settings[0]):
+    if inplace and is_plain_eager(input, settings[0]) and not target.serves(input):
         return drop_in_place(input, *settings)
     output = shards.join(DROPOUT(shards.local(input), *settings))
     if inplace:
         return input.copy_(output)
-    if not torch.compiler.is_compiling() and (scope := recompute.active.scope) and is_plain_eager(input, output):
-        scope.offer(output, input, lambda output, input: fill(output, input, *settings))
+    if is_plain_eager(input, output) and (scope := current_scope()):
+        layout = output.shape, output.stride()
+        op = counted_as(form, shared_from)
+        scope.offer(op, output, input, lambda input: input.new_empty_strided(*layout).copy_(DROPOUT(input, *settings)))
     return output
-
-
-def _spatial_dims(input: torch.Tensor) -> list[int]:
-    arguments.check_rank(input, 2)
-    return list(range(2, input.dim()))
 
 
 def dropout(
@@ -87,9 +98,7 @@ def dropout(
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
     """Zero elements with probability `p` and scale the rest by `1 / (1 - p)`. The mask repeats along `shared_dims`."""
-    arguments.check_call(input, p, key, generator)
-    shared = arguments.distinct_dims(shared_dims, input.dim()) if shared_dims != () else ()
-    return _drop(input, p, training, inplace, INVERTED, shared, key, generator)
+    return _drop(input, p, training, inplace, key=key, generator=generator, shared_dims=shared_dims)
 
 
 def feature_dropout(
@@ -102,8 +111,7 @@ def feature_dropout(
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
     """Dropout of whole channels of a (samples, channels, ...) tensor."""
-    arguments.check_call(input, p, key, generator)
-    return _drop(input, p, training, inplace, INVERTED, _spatial_dims(input), key, generator)
+    return _drop(input, p, training, inplace, key=key, generator=generator, shared_from=2)
 
 
 def alpha_dropout(
@@ -116,8 +124,7 @@ def alpha_dropout(
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
     """Dropout that keeps a SELU network's mean and variance. As in torch, `training` is off by default."""
-    arguments.check_call(input, p, key, generator)
-    return _drop(input, p, training, inplace, ALPHA, (), key, generator)
+    return _drop(input, p, training, inplace, key=key, generator=generator, form=ALPHA)
 
 
 def feature_alpha_dropout(
@@ -130,8 +137,7 @@ def feature_alpha_dropout(
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
     """Alpha dropout of whole channels. As in torch, `training` is off by default."""
-    arguments.check_call(input, p, key, generator)
-    return _drop(input, p, training, inplace, ALPHA, _spatial_dims(input), key, generator)
+    return _drop(input, p, training, inplace, key=key, generator=generator, form=ALPHA, shared_from=2)
 
 
 def drop_path(
@@ -144,9 +150,8 @@ def drop_path(
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
     """Stochastic depth: dropout of whole samples."""
-    arguments.check_call(input, p, key, generator)
     form = INVERTED if scale_by_keep else UNSCALED
-    return _drop(input, p, training, False, form, list(range(1, input.dim())), key, generator)
+    return _drop(input, p, training, False, key=key, generator=generator, form=form, shared_from=1)
 
 
 def keep_mask(shape: Sequence[int], p: float, key: Key, *, device: torch.device | str | None = None) -> torch.Tensor:
@@ -178,25 +183,35 @@ def fused_dropout(
 ) -> torch.Tensor:
     """`dropout(activation(input + bias)) + residual` in one pass, with the mask `keep_mask(input.shape, p, key)`.
 
-    The activations are relu, leaky_relu, gelu, gelu_tanh, silu, squared_relu, star_relu and smelu.
+    The activations are relu, leaky_relu, gelu, gelu_tanh, silu, squared_relu, star_relu and smelu, also under
+    transformers' names for them. `bias` and `residual` may broadcast.
     """
     if bias is None and activation is None and residual is None:
         return dropout(input, p, training, key=key, generator=generator)
+    if forcing.blocks:
+        training = forcing.training_for(p, training)
+    if not torch.compiler.is_compiling():
+        output = DIRECT_FUSED_DROPOUT(key, generator, input, p, training, bias, residual, activation)
+        if output is not None:
+            return output
     arguments.check_call(input, p, key, generator)
-    arguments.check_rank(input, 1)
-    arguments.check_operand("bias", bias, input, per_column=True)
-    arguments.check_operand("residual", residual, input, per_column=False)
-    if activation is not None:
-        arguments.check_choice("activation", activation, ACTIVATIONS)
+    arguments.check_fused(input, bias, residual, activation)
+    if not operands.have_kernel_shapes(input, residual, bias):
+        input, bias = operands.with_bias(input, bias)
+        options: dict[str, Any] = {"bias": bias, "activation": activation, "key": key, "generator": generator}
+        if residual is not None and operands.widens(residual, input):
+            return fused_dropout(input, p, training, **options) + residual
+        return fused_dropout(input, p, training, residual=operands.expanded(residual, input), **options)
     shards = shards_of(input)
     tensors = shards.local(input), shards.local_parameter(bias), shards.local(residual)
-    return shards.join(FUSED_DROPOUT(*tensors, activation or "", *_row_mask(shards, p, training, key, generator)))
+    mask = _row_mask(shards, p, training, key, generator)
+    return shards.join(FUSED_DROPOUT(*tensors, arguments.activation_named(activation), *mask))
 
 
 def dropout_add_norm(
     input: torch.Tensor,
     residual: torch.Tensor | None,
-    weight: torch.Tensor,
+    weight: torch.Tensor | None,
     bias: torch.Tensor | None = None,
     p: float = 0.5,
     training: bool = True,
@@ -208,30 +223,62 @@ def dropout_add_norm(
     residual_in_fp32: bool = False,
     key: Key | None = None,
     generator: torch.Generator | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """`norm(dropout(input + input_bias) + residual)` over the last dimension, in one pass.
 
-    `norm` is "layer" or "rms". `prenorm` also returns the sum before the norm, which has the residual's dtype, or
-    with `residual_in_fp32` at least fp32.
+    `norm` is "layer" or "rms". The output has `out_dtype`, or the input's. `prenorm` also returns the sum before the
+    norm, which has the dtype that adding gives, or with `residual_in_fp32` at least fp32.
     """
+    if forcing.blocks:
+        training = forcing.training_for(p, training)
+    if not torch.compiler.is_compiling():
+        tensors, settings = (residual, weight, bias, input_bias), (norm, eps, prenorm, residual_in_fp32, out_dtype)
+        result = DIRECT_DROPOUT_ADD_NORM(key, generator, input, p, training, *tensors, *settings)
+        if result is not None:
+            return result
     arguments.check_call(input, p, key, generator)
-    arguments.check_rank(input, 1)
-    arguments.check_choice("norm", norm, arguments.NORMS)
-    arguments.check_eps(eps)
-    arguments.check_floating("weight", weight)
-    arguments.check_operand("residual", residual, input, per_column=False)
-    for name, parameter in (("weight", weight), ("bias", bias), ("input_bias", input_bias)):
-        arguments.check_operand(name, parameter, input, per_column=True)
-    shards = shards_of(input, whole_rows=True)
-    total_dtype = input.dtype if residual is None else residual.dtype
-    output, total, _ = DROPOUT_ADD_NORM(
-        shards.local(input),
-        shards.local(residual),
-        *[shards.local_parameter(parameter) for parameter in (weight, bias, input_bias)],
-        float(eps),
-        norm == "layer",
-        arithmetic_type(total_dtype) if residual_in_fp32 else total_dtype,
-        bool(prenorm) or (input.requires_grad and torch.is_grad_enabled()),
-        *_row_mask(shards, p, training, key, generator),
+    arguments.check_norm(input, residual, weight, bias, input_bias, norm=norm, eps=eps, out_dtype=out_dtype)
+    if weight is None or not operands.have_kernel_shapes(input, residual, input_bias):
+        input, input_bias = operands.with_bias(input, input_bias)
+        if residual is not None and operands.widens(residual, input):
+            out_dtype = out_dtype or (residual if residual.dtype == torch.float64 else input).dtype
+            input = fused_dropout(input, p, training, bias=input_bias, key=key, generator=generator) + residual
+            residual, input_bias, p = None, None, 0.0
+        return dropout_add_norm(
+            input,
+            operands.expanded(residual, input),
+            torch.ones(input.shape[-1], dtype=input.dtype, device=input.device) if weight is None else weight,
+            bias,
+            p,
+            training,
+            input_bias=input_bias,
+            norm=norm,
+            eps=eps,
+            prenorm=prenorm,
+            residual_in_fp32=residual_in_fp32,
+            key=key,
+            generator=generator,
+            out_dtype=out_dtype,
+        )
+    shards, out_dtype = shards_of(input, whole_rows=True), out_dtype or input.dtype
+    own_key, p, strides, start = _row_mask(shards, p, training, key, generator)
+    call = Forward(
+        # The op's output has its input's dtype, and widening that first changes no value.
+        input=shards.local(operands.cast(input, torch.promote_types(input.dtype, out_dtype))),
+        residual=shards.local(residual),
+        weight=shards.local_parameter(weight),
+        bias=shards.local_parameter(bias),
+        input_bias=shards.local_parameter(input_bias),
+        eps=float(eps),
+        centred=norm == "layer",
+        total_dtype=total_dtype(input, residual, residual_in_fp32),
+        keep_total=bool(prenorm),
+        key=own_key,
+        p=p,
+        strides=strides,
+        start=start,
     )
-    return (shards.join(output), shards.join(total)) if prenorm else shards.join(output)
+    output, total, _ = DROPOUT_ADD_NORM(*call)
+    output = shards.join(operands.cast(output, out_dtype))
+    return (output, shards.join(total)) if prenorm else output

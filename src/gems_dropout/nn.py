@@ -1,16 +1,21 @@
-"""Modules over `gems_dropout.functional`. Each takes an optional `generator`, and each `forward` an optional `key`."""
+"""Modules over `gems_dropout.functional`. Each takes an optional `generator`, and each `forward` an optional `key`.
 
-import contextlib
+TorchScript compiles every `forward`, except for the branches that `torch.jit.is_scripting()` rules out.
+"""
+
+import copy
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from gems_dropout import functional
-from gems_dropout.explicit import arguments
+from gems_dropout.explicit import arguments, deployment
 from gems_dropout.explicit.keys import Key
-from gems_dropout.ops.activations import ACTIVATIONS
+from gems_dropout.models.convert import adopt
+from gems_dropout.models.monte_carlo import mc_dropout
+from gems_dropout.runtime.floats import FLOAT_TYPES
 
 __all__ = [
     "AlphaDropout",
@@ -30,66 +35,95 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 class _Keyed(torch.nn.Module):
+    __jit_ignored_attributes__ = ("generator",)  # TorchScript could not save it.
+
     p: float
-    generator: torch.Generator | None = None
+    generator: Any = None
 
-    def _randomness(self, key: Key | None) -> dict[str, Any]:
+    def _options(self, key: Key | None) -> dict[str, Any]:
         """A call's own key wins over the module's generator."""
-        return {"key": key, "generator": self.generator if key is None else None}
+        p = float(self.p) if isinstance(self.p, torch.Tensor) else self.p
+        return {"p": p, "training": self.training, "key": key, "generator": self.generator if key is None else None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Keyed":
+        """Copies share the generator. With a clone each, the layers of a stack would all draw one mask."""
+        memo[id(self.generator)] = self.generator
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(torch.nn.Module.__getstate__(self), memo))
+        return twin
 
 
-class _DropIn(_Keyed):
+class _Unfused(_Keyed):
+    def forward(self, input: torch.Tensor, key: Key | None = None) -> torch.Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if not deployment.is_being_captured(input):
+                return self._drop(input, key)
+        deployment.refuse_training(self.training)
+        return input
+
+    def _drop(self, input: torch.Tensor, key: Key | None) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class _DropIn(_Unfused):
     """Comes before one of torch's dropout modules among a class's bases."""
 
     inplace: bool
 
     def __init__(self, p: float = 0.5, inplace: bool = False, *, generator: torch.Generator | None = None) -> None:
-        arguments.check_probability(p)
+        arguments.check_probability(float(p) if isinstance(p, torch.Tensor) else p)
         super().__init__(p, inplace)
         self.generator = generator
 
-    def _drop_channels(self, input: torch.Tensor, key: Key | None, *, batched: bool) -> torch.Tensor:
+    def _drop(self, input: torch.Tensor, key: Key | None) -> torch.Tensor:
+        """A tensor that has no portable mask gets what torch's module does, unless a certain mask was asked for."""
+        has_mask = input.dtype in FLOAT_TYPES and input.layout == torch.strided and not input.is_nested
+        if has_mask or (self.training and (key is not None or self.generator is not None)):
+            return self._drop_portably(input, self._options(key))
+        return super(_Keyed, self).forward(input)
+
+    def _drop_portably(self, input: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _drop_channels(self, input: torch.Tensor, options: dict[str, Any], *, batched: bool) -> torch.Tensor:
         if batched:
-            return functional.feature_dropout(input, self.p, self.training, self.inplace, **self._randomness(key))
-        shared = tuple(range(1, input.dim()))
-        return functional.dropout(
-            input, self.p, self.training, self.inplace, shared_dims=shared, **self._randomness(key)
-        )
+            return functional.feature_dropout(input, inplace=self.inplace, **options)
+        return functional.dropout(input, inplace=self.inplace, shared_dims=tuple(range(1, input.dim())), **options)
 
 
 class Dropout(_DropIn, torch.nn.Dropout):
-    def forward(self, input: torch.Tensor, *, key: Key | None = None) -> torch.Tensor:
-        return functional.dropout(input, self.p, self.training, self.inplace, **self._randomness(key))
+    def _drop_portably(self, input: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        return functional.dropout(input, inplace=self.inplace, **options)
 
 
 class Dropout1d(_DropIn, torch.nn.Dropout1d):
-    def forward(self, input: torch.Tensor, *, key: Key | None = None) -> torch.Tensor:
+    def _drop_portably(self, input: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
         if input.dim() not in (2, 3):
             raise RuntimeError(f"dropout1d: Expected 2D or 3D input, but received a {input.dim()}D input")
-        return self._drop_channels(input, key, batched=input.dim() == 3)
+        return self._drop_channels(input, options, batched=input.dim() == 3)
 
 
 class Dropout2d(_DropIn, torch.nn.Dropout2d):
-    def forward(self, input: torch.Tensor, *, key: Key | None = None) -> torch.Tensor:
+    def _drop_portably(self, input: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
         if input.dim() != 4 and not torch.compiler.is_compiling():
             warnings.warn(f"Dropout2d reads a {input.dim()}-D input as (samples, channels, ...)", stacklevel=1)
-        return self._drop_channels(input, key, batched=True)
+        return self._drop_channels(input, options, batched=True)
 
 
 class Dropout3d(_DropIn, torch.nn.Dropout3d):
-    def forward(self, input: torch.Tensor, *, key: Key | None = None) -> torch.Tensor:
-        return self._drop_channels(input, key, batched=input.dim() == 5)
+    def _drop_portably(self, input: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        return self._drop_channels(input, options, batched=input.dim() == 5)
 
 
 # torch's two alpha modules accept `inplace` and ignore it, so a model may rely on its input surviving.
 class AlphaDropout(_DropIn, torch.nn.AlphaDropout):
-    def forward(self, input: torch.Tensor, *, key: Key | None = None) -> torch.Tensor:
-        return functional.alpha_dropout(input, self.p, self.training, **self._randomness(key))
+    def _drop_portably(self, input: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        return functional.alpha_dropout(input, **options)
 
 
 class FeatureAlphaDropout(_DropIn, torch.nn.FeatureAlphaDropout):
-    def forward(self, input: torch.Tensor, *, key: Key | None = None) -> torch.Tensor:
-        return functional.feature_alpha_dropout(input, self.p, self.training, **self._randomness(key))
+    def _drop_portably(self, input: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        return functional.feature_alpha_dropout(input, **options)
 
 
 class _Standalone(_Keyed):
@@ -99,17 +133,15 @@ class _Standalone(_Keyed):
         self.p, self.generator = p, generator
 
 
-class DropPath(_Standalone):
+class DropPath(_Unfused, _Standalone):
     """Stochastic depth: drops whole samples."""
 
     def __init__(self, p: float = 0.0, scale_by_keep: bool = True, *, generator: torch.Generator | None = None) -> None:
         super().__init__(p, generator)
         self.scale_by_keep = scale_by_keep
 
-    def forward(self, input: torch.Tensor, *, key: Key | None = None) -> torch.Tensor:
-        return functional.drop_path(
-            input, self.p, self.training, scale_by_keep=self.scale_by_keep, **self._randomness(key)
-        )
+    def _drop(self, input: torch.Tensor, key: Key | None) -> torch.Tensor:
+        return functional.drop_path(input, scale_by_keep=self.scale_by_keep, **self._options(key))
 
     def extra_repr(self) -> str:
         return f"p={self.p}, scale_by_keep={self.scale_by_keep}"
@@ -128,10 +160,8 @@ class FusedDropoutBias(_Standalone):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if activation is not None:
-            arguments.check_choice("activation", activation, ACTIVATIONS)
         super().__init__(p, generator)
-        self.activation = activation
+        self.activation = arguments.activation_named(activation) or None
         self.bias = (
             None if bias_shape is None else torch.nn.Parameter(torch.zeros(bias_shape, device=device, dtype=dtype))
         )
@@ -141,17 +171,17 @@ class FusedDropoutBias(_Standalone):
             torch.nn.init.zeros_(self.bias)
 
     def forward(
-        self, input: torch.Tensor, residual: torch.Tensor | None = None, *, key: Key | None = None
+        self, input: torch.Tensor, residual: torch.Tensor | None = None, key: Key | None = None
     ) -> torch.Tensor:
-        return functional.fused_dropout(
-            input,
-            self.p,
-            self.training,
-            bias=self.bias,
-            activation=self.activation,
-            residual=residual,
-            **self._randomness(key),
-        )
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if not deployment.is_being_captured(input):
+                return self._drop(input, residual, key)
+        deployment.refuse_training(self.training)
+        return deployment.fused_without_dropout(input, self.bias, self.activation, residual)
+
+    def _drop(self, input: torch.Tensor, residual: torch.Tensor | None, key: Key | None) -> torch.Tensor:
+        options = self._options(key)
+        return functional.fused_dropout(input, bias=self.bias, activation=self.activation, residual=residual, **options)
 
     def extra_repr(self) -> str:
         return f"p={self.p}, bias_shape={None if self.bias is None else len(self.bias)}, activation={self.activation}"
@@ -162,6 +192,9 @@ class DropoutAddNorm(_Standalone):
 
     By default it has a bias where that module does: for `norm="layer"` and not for `norm="rms"`.
     """
+
+    __constants__ = ("prenorm", "out_dtype")  # TorchScript then knows what `forward` returns.
+    out_dtype: Any = None  # for pickles that lack it
 
     def __init__(
         self,
@@ -176,14 +209,15 @@ class DropoutAddNorm(_Standalone):
         generator: torch.Generator | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        out_dtype: torch.dtype | None = None,
     ) -> None:
-        arguments.check_choice("norm", norm, arguments.NORMS)
-        arguments.check_eps(eps)
+        arguments.check_norm_settings(norm, eps, out_dtype)
         shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
         if len(shape) != 1:
             raise ValueError(f"normalized_shape must be the last dimension alone, but got {shape}")
         super().__init__(p, generator)
         self.eps, self.norm, self.prenorm, self.residual_in_fp32 = eps, norm, prenorm, residual_in_fp32
+        self.out_dtype = out_dtype
         self.weight = torch.nn.Parameter(torch.ones(shape, device=device, dtype=dtype))
         has_bias = norm == "layer" if bias is None else bias
         self.bias = torch.nn.Parameter(torch.zeros_like(self.weight)) if has_bias else None
@@ -193,64 +227,46 @@ class DropoutAddNorm(_Standalone):
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
 
-    def forward(
+    def forward(  # type: ignore[no-untyped-def]
         self,
         input: torch.Tensor,
         residual: torch.Tensor | None = None,
-        *,
         input_bias: torch.Tensor | None = None,
         key: Key | None = None,
-    ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    ):
+        """The output, and with `prenorm` the sum as well. Annotating that would give TorchScript a union."""
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if not deployment.is_being_captured(input):
+                return self._drop(input, residual, input_bias, key)
+        deployment.refuse_training(self.training)
+        total = deployment.sum_before_norm(input, input_bias, residual, self.residual_in_fp32)
+        output = deployment.normalised(total, self.weight, self.bias, self.norm, self.eps)
+        output = output.type_as(input) if self.out_dtype is None else output.to(self.out_dtype)
+        if self.prenorm:
+            return output, total
+        else:
+            return output
+
+    def _drop(self, input: torch.Tensor, residual: Any, input_bias: Any, key: Key | None) -> Any:
         return functional.dropout_add_norm(
             input,
             residual,
             self.weight,
             self.bias,
-            self.p,
-            self.training,
             input_bias=input_bias,
             norm=self.norm,
             eps=self.eps,
             prenorm=self.prenorm,
             residual_in_fp32=self.residual_in_fp32,
-            **self._randomness(key),
+            out_dtype=self.out_dtype,
+            **self._options(key),
         )
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, p={self.p}, eps={self.eps}, norm={self.norm!r}, prenorm={self.prenorm}"
 
 
-_REPLACEMENTS: dict[type, type] = {
-    ours.__bases__[-1]: ours for ours in (Dropout, Dropout1d, Dropout2d, Dropout3d, AlphaDropout, FeatureAlphaDropout)
-}
-
-# The last four apply dropout by their own flag, or skip their dropout modules in eval.
-_MODULES_WITH_DROPOUT = (
-    _Keyed,
-    *_REPLACEMENTS,
-    torch.nn.MultiheadAttention,
-    torch.nn.RNNBase,
-    torch.nn.TransformerEncoder,
-    torch.nn.TransformerEncoderLayer,
-)
-
-
 def convert(model: Model) -> Model:
     """Turn the model's torch dropout modules into ours, in place. Subclasses of torch's are left alone."""
-    for module in model.modules():
-        # Changing the class keeps hooks, flags and every reference to the module.
-        module.__class__ = _REPLACEMENTS.get(type(module), type(module))
+    adopt(model, (Dropout, Dropout1d, Dropout2d, Dropout3d, AlphaDropout, FeatureAlphaDropout))
     return model
-
-
-@contextlib.contextmanager
-def mc_dropout(model: Model) -> Iterator[Model]:
-    """Keep dropout active within the block, for Monte Carlo estimates. Batch norm stays as it is."""
-    flags = {module: module.training for module in model.modules() if isinstance(module, _MODULES_WITH_DROPOUT)}
-    try:
-        for module in flags:
-            module.training = True
-        yield model
-    finally:
-        for module, training in flags.items():
-            module.training = training

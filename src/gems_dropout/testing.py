@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from gems_dropout.runtime.device import INTERPRETED, Capacity
-from gems_dropout.runtime.generator import EmulatedGenerator, emulated
-from gems_dropout.streams.stock import STOCK_BLOCK_THREADS
+from gems_dropout.rng.stock import STOCK_BLOCK_THREADS
+from gems_dropout.runtime.planned import emulating
+from gems_dropout.runtime.targets import EmulatedGenerator, target
 
 __all__ = ["emulate_cuda"]
 
@@ -18,7 +18,7 @@ def emulate_cuda(
 
     The defaults describe an H100. The yielded object's `offset` advances as that generator's would.
     """
-    if not INTERPRETED:
+    if target.has_stock:
         raise RuntimeError("emulate_cuda needs the interpreter: set TRITON_INTERPRET=1 before Triton is imported")
     if not 0 <= offset < 2**64 or offset % 4:
         raise ValueError(f"offset must be a multiple of 4 in [0, 2^64), but got {offset}")
@@ -26,9 +26,9 @@ def emulate_cuda(
         raise ValueError(
             f"multiprocessors must be at least 1 and threads_per_multiprocessor at least {STOCK_BLOCK_THREADS}"
         )
-    generator = EmulatedGenerator(seed % 2**64, offset, Capacity(multiprocessors, threads_per_multiprocessor))
-    emulated.append(generator)
-    try:
+    chip = target.own_chip(target.current_device())._replace(
+        multiprocessors=multiprocessors, threads_per_multiprocessor=threads_per_multiprocessor
+    )
+    generator = EmulatedGenerator(seed % 2**64, offset, chip)
+    with emulating(generator):
         yield generator
-    finally:
-        emulated.pop()

@@ -8,22 +8,17 @@ import torch.autograd.forward_ad as forward_ad
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import gems_dropout
-from gems_dropout.backend.reasons import CHECKPOINT, GRAPH_CAPTURE, NOT_PLAIN, TRANSFORM
+from gems_dropout.backend.reasons import NOT_PLAIN, TRANSFORM
 from helpers import (
     DEVICE,
     ON_GPU,
     assert_like_stock,
     assert_same,
-    captured,
     leaf,
-    reasons,
-    replays,
     rng_state,
     served,
-    stock,
     values,
     with_gradient,
 )
@@ -102,59 +97,6 @@ def test_autocast(name):
             return with_gradient(lambda x: op(x @ values(8, 8), 0.3, True), leaf(6, 8))
 
     assert_like_stock(program, name)
-
-
-CHECKPOINTS = {
-    "reentrant": {"use_reentrant": True},
-    "non-reentrant": {"use_reentrant": False},
-    "selective": {
-        "use_reentrant": False,
-        "context_fn": functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]),
-    },
-}
-
-
-@every_kind
-@pytest.mark.parametrize("kind", CHECKPOINTS)
-@pytest.mark.parametrize("on_during", ["both", "forward", "backward"])
-def test_checkpointing_equals_the_plain_run(name, kind, on_during):
-    if kind == "reentrant" and on_during != "both" and not ON_GPU:
-        pytest.skip("stock's CPU stream is not the kernels'")
-
-    def run(function, phases):
-        def switched(phase):
-            return gems_dropout.use_gems(min_elements=0) if phases in (phase, "both") else torch.enable_grad()
-
-        torch.manual_seed(5)
-        input = leaf(6, 8)
-        with switched("forward"):
-            output = function(input)
-        with switched("backward"):
-            output.sum().backward()
-        return output, input.grad, rng_state()
-
-    op = getattr(torch, name)
-    expected = run(layer(stock(name) if kind == "reentrant" else op), "neither")
-    assert_same(run(lambda x: checkpoint(layer(op), x, **CHECKPOINTS[kind]), on_during), expected)
-    assert served(name) if kind == "reentrant" else reasons(name) & {CHECKPOINT, NOT_PLAIN}
-
-
-@pytest.mark.gpu
-@every_kind
-def test_cuda_graphs_draw_a_fresh_mask_on_each_replay(name):
-    def program():
-        input, ones = torch.ones(64, 64, device=DEVICE, requires_grad=True), torch.ones(64, 64, device=DEVICE)
-        graph = captured(lambda: with_gradient(lambda x: getattr(torch, name)(x.clone(), 0.5, True), input, ones))
-        return replays(*graph, seed=1), replays(*graph, seed=1)
-
-    expected = program()
-    with gems_dropout.use_gems(min_elements=0):
-        first, again = program()
-    assert_same((first, again), expected)
-    assert_same(first, again)
-    assert len({tuple(output.flatten().tolist()) for output, _ in first}) == 3
-    assert all(torch.equal(output > 0, grad > 0) for output, grad in first)
-    assert GRAPH_CAPTURE in reasons(name)
 
 
 @pytest.mark.gpu

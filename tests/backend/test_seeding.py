@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import gems_dropout
-from gems_dropout.runtime import launch, philox_backend_seed_offset
+from gems_dropout.runtime import philox_backend_seed_offset
+from gems_dropout.runtime.prepared import Prepared
+from gems_dropout.runtime.targets import target
 from helpers import DEVICE, assert_same, generator_at, output_of, rng_state, served, set_rng_state, values
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -37,20 +39,21 @@ def test_a_restored_state_repeats_the_call():
     assert not torch.equal(first, second) and served() == 4
 
 
-def test_reseeding_reproduces_every_time_without_compiling():
-    first, compiled = draw(), launch._compile.cache_info().misses
+def test_reseeding_reproduces_every_time_without_planning(monkeypatch):
+    first = draw()
+    monkeypatch.setattr(Prepared, "__init__", None)
     for _ in range(100):
         torch.manual_seed(0)
         assert_same(draw(), first)
-    assert launch._compile.cache_info().misses == compiled and served() == 101
+    assert served() == 101
 
 
 @pytest.mark.gpu
 def test_lengths_and_probabilities_share_a_few_kernels():
-    compiled = launch._compile.cache_info().misses
+    compiled = len(target.kernels)
     for length in range(1000, 1200):
         F.dropout(values(length), 0.01 + length % 50 / 51)
-    assert launch._compile.cache_info().misses - compiled <= 6 and served() == 200
+    assert len(target.kernels) - compiled <= 6 and served() == 200
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -1,3 +1,6 @@
+import concurrent.futures
+import gc
+import tracemalloc
 import warnings
 
 import pytest
@@ -5,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import gems_dropout
-from helpers import ON_GPU, leaf, output_of, reasons, rng_state, served, values
+from helpers import IS_NATIVE, ON_GPU, leaf, output_of, reasons, rng_state, served, values
 
 KEY = gems_dropout.device.upper()
 
@@ -78,12 +81,16 @@ def test_a_bad_min_elements_is_refused():
         gems_dropout.enable(min_elements=-1)
 
 
-def test_small_calls_go_to_stock_on_a_gpu_alone():
+def test_small_calls_go_to_stock():
     gems_dropout.enable(min_elements=9)
-    assert is_served_now() != ON_GPU
-    assert reasons("dropout") == ({"fewer elements than min_elements"} if ON_GPU else set())
+    assert not is_served_now() and reasons() == {"fewer elements than min_elements"}
     gems_dropout.enable(min_elements=8)
     assert is_served_now()
+
+
+def test_by_default_only_the_python_replayer_on_a_gpu_hands_them_back():
+    gems_dropout.enable()
+    assert is_served_now() == (IS_NATIVE or not ON_GPU)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +101,7 @@ def test_small_calls_go_to_stock_on_a_gpu_alone():
         (torch.dropout_, lambda: values(1).expand(8), "cannot be written in place"),
     ],
 )
-def test_a_refused_small_call_draws_nothing(monkeypatch, op, make, reason):
-    monkeypatch.setattr("gems_dropout.backend.switch.INTERPRETED", False)
+def test_a_refused_small_call_draws_nothing(op, make, reason):
     gems_dropout.enable(min_elements=9)
     input, state = make(), rng_state()
     with pytest.raises(RuntimeError):
@@ -140,6 +146,64 @@ torch.dropout(x, 0.5, True)
 print(gems_dropout.stats()["dropout"].triton_calls, torch.ops.aten.native_dropout_backward(x, x > 0, 1.0).item())
 """
     assert output_of("-c", program) == "True []\n1 7.0\n"
+
+
+@pytest.mark.parametrize(
+    ("switch", "is_on"), [(lambda: gems_dropout.enable(min_elements=0), True), (gems_dropout.disable, False)]
+)
+def test_another_threads_setting_outlives_this_threads_block(switch, is_on):
+    gems_dropout.only_enable(include=["alpha_dropout"])
+    with concurrent.futures.ThreadPoolExecutor() as pool, gems_dropout.use_gems(min_elements=0):
+        pool.submit(switch).result()
+        assert is_served_now() == is_on
+    assert is_served_now() == is_on and len(gems_dropout.all_registered_keys()) == 12 * is_on
+
+
+def test_a_setting_made_inside_a_block_ends_with_it():
+    with gems_dropout.use_gems(exclude=["dropout"]):
+        gems_dropout.enable(min_elements=0)
+        assert is_served_now()
+    assert not is_served_now()
+
+
+def test_a_block_in_every_step_keeps_nothing():
+    def held_after(steps):
+        for _ in range(steps):
+            with gems_dropout.use_gems():
+                pass
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        before = held_after(20)
+        assert held_after(200) - before < 200 * 50
+    finally:
+        tracemalloc.stop()
+
+
+def test_between_blocks_stock_runs_uncounted_and_disable_unregisters():
+    program = f"""
+import torch, gems_dropout
+def state():
+    torch.manual_seed(1)
+    x = torch.ones(64, device=gems_dropout.device, requires_grad=True)
+    y = torch.dropout(torch.dropout(x, 0.5, True), 0.5, False)
+    return y.tolist(), y.grad_fn.name(), gems_dropout.stats(), gems_dropout.all_registered_keys()
+def is_registered():
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::dropout", "{KEY}")
+before = state()
+with gems_dropout.use_gems(min_elements=0):
+    state()
+gems_dropout.reset_stats()
+print(state() == before, is_registered())
+theirs = torch.library.Library("aten", "IMPL")
+theirs.impl("native_dropout_backward", lambda grad, mask, scale: grad + 7, "{KEY}")
+gems_dropout.disable()
+x = torch.zeros(1, device=gems_dropout.device)
+print(state() == before, is_registered(), torch.ops.aten.native_dropout_backward(x, x > 0, 1.0).item())
+"""
+    assert output_of("-c", program) == f"True {IS_NATIVE}\nTrue False 7.0\n"
 
 
 def test_switching_thousands_of_times_while_other_threads_drop():

@@ -1,6 +1,7 @@
 import functools
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -80,6 +81,19 @@ def test_a_generator_or_a_key_spares_the_default_generator():
     assert_same(rng_state(), state)
 
 
+@pytest.mark.parametrize("key", [np.int32(-7), np.int64(2**40), np.uint64(2**64 - 1)], ids=repr)
+def test_a_numpy_integer_is_a_key(device, key):
+    input = values(99).to(device)
+    assert_same(functional.dropout(input, key=key), reference.portable_dropout(input, 0.5, int(key)))
+    assert_same(functional.keep_mask((99,), 0.5, key, device=device), reference.portable_keep((99,), 0.5, int(key)))
+
+
+def test_a_setting_in_a_tensor_is_read_on_every_call():
+    input, flag = values(99), torch.tensor(True, device=DEVICE)
+    assert (functional.fused_dropout(input, 0.5, flag, activation="linear") == 0).any()
+    assert_same(functional.fused_dropout(input, 0.5, flag.logical_not_(), activation="linear"), input)
+
+
 def test_stepping_a_key_tensor_before_backward_is_safe(device):
     input, key = leaf(99).to(device), torch.tensor(3, device=device)
     output = functional.dropout(input, key=key)
@@ -87,8 +101,7 @@ def test_stepping_a_key_tensor_before_backward_is_safe(device):
     assert_same(torch.autograd.grad(output.sum(), input)[0], reference.portable_keep((99,), 0.5, 3) * 2.0)
 
 
-def test_plain_operations_take_bounded_memory(monkeypatch):
-    monkeypatch.setattr("gems_dropout.runtime.device.INTERPRETED", False)
+def test_plain_operations_take_bounded_memory(no_kernels):
     input = torch.ones(16 * CPU_SLAB + 3)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         output = functional.dropout(input, inplace=True, key=1)

@@ -28,12 +28,59 @@ def test_modules_share_the_dimensions_that_torchs_do(name, rank):
 
 
 @pytest.mark.parametrize("module", [nn.Dropout, nn.DropPath, nn.FusedDropoutBias])
-def test_a_module_draws_from_its_generator_and_can_be_copied(module):
+def test_a_module_draws_from_its_generator_and_can_be_pickled(module):
     original, state = module(0.5, generator=torch.Generator(DEVICE).manual_seed(3)), rng_state()
-    copies = copy.deepcopy(original), pickle.loads(pickle.dumps(original))
+    restored = pickle.loads(pickle.dumps(original))
     output = original(values(64, 4))
-    assert_same([each(values(64, 4)) for each in copies], [output] * 2)
+    assert_same(restored(values(64, 4)), output)
     assert (output == 0).any() and torch.equal(rng_state(), state) and "p=0.5" in repr(original)
+
+
+@pytest.mark.parametrize(
+    "make", [nn.Dropout, nn.DropPath, lambda p, **rest: nn.DropoutAddNorm(4, p, device=DEVICE, **rest)]
+)
+def test_copies_share_the_generator_and_nothing_else(make):
+    generator = torch.Generator(DEVICE)
+    original = torch.nn.Sequential(make(0.5, generator=generator))
+    first, second = (copy.deepcopy(original)[0] for _ in range(2))
+    assert first.generator is second.generator is generator and type(first) is type(original[0])
+    assert not torch.equal(first(values(64, 4)), second(values(64, 4)))
+    assert set(first.parameters()).isdisjoint(second.parameters()) and first._forward_hooks is not second._forward_hooks
+
+
+def test_the_layers_of_an_encoder_draw_masks_of_their_own():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    layer.dropout = nn.Dropout(generator=torch.Generator(DEVICE))
+    first, second = (each.dropout(values(99)) for each in torch.nn.TransformerEncoder(layer, 2).layers)
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize(
+    ("make", "training"),
+    [
+        (lambda: torch.nested.nested_tensor([values(3, 8), values(5, 8)], layout=torch.jagged), True),
+        (lambda: torch.nested.nested_tensor([values(3, 8), values(5, 8)]), True),
+        (lambda: torch.nested.nested_tensor([values(3, 8), values(5, 8)], layout=torch.jagged), False),
+        (lambda: torch.arange(24, device=DEVICE).view(3, 8), False),
+    ],
+)
+def test_a_converted_module_takes_what_torchs_takes(make, training):
+    theirs = torch.nn.Dropout().train(training)
+    ours = nn.convert(copy.deepcopy(theirs))
+    assert_same(*[torch.manual_seed(1) and module(make()).unbind() for module in (ours, theirs)])
+    with pytest.raises(TypeError, match="input must be"):
+        ours.train()(make(), key=1)
+
+
+@pytest.mark.parametrize("name", ["Dropout", "AlphaDropout"])
+def test_p_may_be_a_tensor_that_changes(name):
+    p = torch.tensor(0.25)
+    for module in (nn.convert(getattr(torch.nn, name)(p)), getattr(nn, name)(p)):
+        for value in (0.25, 0.5):
+            p.fill_(value)
+            expected = reference.portable_dropout(values(99), value, 1, alpha="Alpha" in name)
+            assert_same(module(values(99), 1), expected)
 
 
 def test_convert_swaps_in_place_and_keeps_everything_else():
@@ -50,14 +97,14 @@ def test_convert_swaps_in_place_and_keeps_everything_else():
     assert_same(inner[0].train()(values(99), key=1), reference.portable_dropout(values(99), 0.2, 1))
 
 
-def test_mc_dropout_leaves_batch_norm_alone_and_restores_the_flags():
-    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-    model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), nn.Dropout(0.0), layer).to(DEVICE).eval()
-    with pytest.raises(KeyError), torch.no_grad(), nn.mc_dropout(model):
-        assert model[1].training and not model[0].training
-        assert not torch.equal(model(values(2, 4, 8)), model(values(2, 4, 8)))
-        raise KeyError
-    assert not any(module.training for module in model.modules()) and model[0].num_batches_tracked == 0
+def test_out_dtype_gives_what_layer_norm_gives_under_autocast():
+    input, module = (
+        values(6, 8, dtype=torch.bfloat16),
+        nn.DropoutAddNorm(8, 0.0, device=DEVICE, out_dtype=torch.float32),
+    )
+    torch.testing.assert_close(module(input), torch.nn.functional.layer_norm(input.float(), (8,)))
+    del module.out_dtype  # as in a pickle of the first format
+    assert module(input).dtype == torch.bfloat16
 
 
 def test_fused_dropout_bias_trains_its_bias():
@@ -91,6 +138,7 @@ def test_dropout_add_norm_loads_a_norms_state_dict(norm, theirs):
         (lambda: nn.DropPath(-1), "p has"),
         (lambda: nn.FusedDropoutBias(activation="tanh"), "activation 'tanh'"),
         (lambda: nn.DropoutAddNorm(8, norm="batch"), "norm 'batch'"),
+        (lambda: nn.DropoutAddNorm(8, eps=-1.0), "eps"),
         (lambda: nn.DropoutAddNorm((4, 8)), "normalized_shape"),
     ],
 )

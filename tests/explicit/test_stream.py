@@ -9,7 +9,6 @@ import torch
 
 import reference
 from gems_dropout import functional
-from gems_dropout.ops import elementwise
 from helpers import (
     DEVICE,
     DTYPES,
@@ -78,7 +77,6 @@ def test_one_mask_in_every_layout(device, layout, shape):
 def test_one_mask_at_every_block_size(monkeypatch, vectors):
     monkeypatch.setattr("gems_dropout.tiling.vectors.VECTORS_PER_THREAD", vectors)
     monkeypatch.setattr("gems_dropout.tiling.vectors.INTERPRETER_BLOCK", 256 * vectors)
-    elementwise._plan.cache_clear()
     for input in (values(33, 65), values(65, 33).T, values(64, 32).T):
         assert_same(functional.dropout(input, key=5), reference.portable_dropout(input, 0.5, 5))
 

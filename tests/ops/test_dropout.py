@@ -4,8 +4,8 @@ import torch
 import contracts
 import gems_dropout
 import reference
-from gems_dropout.ops.dropout import DropoutCall
-from gems_dropout.streams.stock import Revision
+from gems_dropout.backend import selfcheck
+from gems_dropout.rng.stock import Revision
 from helpers import DEVICE, LAYOUTS, THREADS, assert_same, generator_at, rng_state, served, values
 
 pytestmark = pytest.mark.dropout
@@ -16,12 +16,22 @@ class TestDropout(contracts.DropoutContract):
 
 
 @pytest.mark.parametrize("extra", [0, 4, 2, 1])
-def test_the_later_revision_of_stocks_stream(extra):
+def test_the_later_revision_of_stocks_stream(backend, monkeypatch, extra):
+    monkeypatch.setattr(selfcheck, "verdicts", {})
+    monkeypatch.setattr(selfcheck, "probe", lambda kind: Revision.PACKED)
     input = values(17 * THREADS + 8 + extra, dtype=torch.float16)
     with generator_at(5, 4) as generator:
-        call = DropoutCall.draw(input, 0.5, Revision.PACKED)
+        output = torch.dropout(input, 0.5, True)
     keep, advance = reference.fused_keep(input, 0.5, reference.Gpu(5, 4, THREADS), packed=True)
-    assert_same((call.forward(input), generator.get_offset()), (input * keep * 2, 4 + advance))
+    assert_same((output, generator.get_offset()), (input * keep * 2, 4 + advance))
+
+
+def test_the_output_can_be_rebuilt(backend):
+    input = values(64).requires_grad_()
+    with gems_dropout.recompute_outputs():
+        square = torch.dropout(input, 0.5, True).square()
+    assert_same(torch.autograd.grad(square.sum(), input)[0], input * (square != 0) * 8)
+    assert gems_dropout.stats()["dropout"].outputs_rebuilt == 1
 
 
 def test_64_bit_indices_give_the_same_bits(monkeypatch):

@@ -8,7 +8,7 @@ import reference
 from accuracy import assert_accurate, results_of
 from contracts import assert_refused
 from gems_dropout.functional import dropout_add_norm
-from helpers import DEVICE, DTYPES, arrangements, assert_same, shapes, values, with_gradient
+from helpers import DEVICE, DTYPES, arrangements, assert_same, saved_by, shapes, values, with_gradient
 
 pytestmark = pytest.mark.dropout_add_norm
 
@@ -99,6 +99,78 @@ def test_residual_in_fp32_and_fp32_parameters(device):
     assert [each.dtype for each in (carried, *gradients)] == [torch.float32, *[torch.bfloat16] * 2, torch.float32]
 
 
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda: {"residual": values(3, 6, 8, dtype=torch.bfloat16)},
+        lambda: {"residual": values(6, 1)},
+        lambda: {"residual": values(2, 3, 1, 8)},
+        lambda: {"input_bias": values(8).expand(3, 6, 8)},
+        lambda: {"input_bias": values(1, 8, dtype=torch.float16)},
+    ],
+)
+def test_operands_promote_and_broadcast_as_in_the_plain_composition(device, changed):
+    tensors = operands((3, 6, 8), torch.float32, device) | {name: each.to(device) for name, each in changed().items()}
+    torch.testing.assert_close(*[results_of(function, tensors) for function in pair("layer", prenorm=True)])
+
+
+@both_norms
+def test_no_weight(device, norm):
+    fused, eager = pair(norm)
+    tensors, ones = operands((6, 8), torch.float32, device, ("input", "residual")), torch.ones(8, device=device)
+    ours = results_of(lambda **given: fused(weight=None, **given), tensors)
+    torch.testing.assert_close(ours, results_of(lambda **given: eager(weight=ones, **given), tensors))
+
+
+@pytest.mark.parametrize("needed", ALL)
+def test_one_operand_alone_may_need_a_gradient(needed):
+    tensors = operands((6, 8), torch.float32)
+    results = [
+        with_gradient(lambda x, f=f: f(**tensors | {needed: x}), tensors[needed].requires_grad_())
+        for f in pair("layer")
+    ]
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype"),
+    [(torch.bfloat16, torch.float32), (torch.float32, torch.float16), (torch.float16, torch.float64)],
+    ids=str,
+)
+def test_out_dtype_is_rounded_once(device, dtype, out_dtype):
+    def fused(input, weight, residual):
+        return dropout_add_norm(input, residual, weight, p=0.3, key=9, out_dtype=out_dtype)
+
+    tensors = operands((6, 64), dtype, device, ALL[:3]) | {"residual": values(6, 64).to(device)}
+    ours, exact = results_of(fused, tensors), results_of(pair("layer")[1], tensors, torch.float64)
+    torch.testing.assert_close(ours, {name: each.to(ours[name].dtype) for name, each in exact.items()})
+    assert (ours[0].dtype, ours["input"].dtype) == (out_dtype, dtype)
+
+
+@both_norms
+@pytest.mark.parametrize("how", ["eager", "op", "second derivative"])
+def test_sums_beyond_fp16_have_finite_gradients_and_save_no_more(device, norm, how):
+    def fused(input, weight, residual):
+        if how != "op":
+            return pair(norm)[0](input, weight, residual)
+        mask = torch.tensor([9], device=device), 0.3, [64, 1], 0
+        settings = 1e-5, norm == "layer", torch.float16, False
+        return torch.ops.gems_dropout.dropout_add_norm(input, residual, weight, None, None, *settings, *mask)[0]
+
+    def gradients(function, dtype):
+        leaves = [each.to(dtype).requires_grad_() for each in tensors.values()]
+        grad = (100 * values(6, 64, seed=5)).half().to(device, dtype)
+        return torch.autograd.grad(function(*leaves), leaves, grad, create_graph=how == "second derivative")
+
+    tensors = operands((6, 64), torch.float16, device, ALL[:3])
+    for name in ("input", "residual"):
+        tensors[name][::2] = tensors[name][::2] * 1000 + 40000
+    for ours, exact in zip(gradients(fused, torch.float16), gradients(pair(norm)[1], torch.float64), strict=True):
+        assert ((ours - exact).norm(dim=-1) < 2e-3 * exact.norm(dim=-1)).all()
+    saved = saved_by(lambda: fused(*[each.requires_grad_() for each in tensors.values()]))
+    assert sum(each.nbytes for each in saved) == 2 * 6 * 64 + 4 * 6 * 2 + 2 * 64 + 8
+
+
 def test_parameter_gradients_repeat_bit_for_bit():
     assert_same(*[list(results_of(pair("layer")[0], operands((3000, 64), torch.float32)).values()) for _ in range(2)])
 
@@ -118,10 +190,11 @@ def test_double_backward_reaches_every_operand(norm):
     ("options", "message"),
     [
         (lambda: {"weight": values(7)}, "^weight must have the shape"),
-        (lambda: {"weight": None}, "^weight must be a tensor"),
-        (lambda: {"input_bias": values(8).half()}, "^input_bias has dtype"),
+        (lambda: {"weight": 1.0}, "^weight must be a tensor"),
+        (lambda: {"input_bias": values(8).double()}, "^input_bias has dtype"),
         (lambda: {"residual": values(4, 8).to("meta")}, "^residual is on device"),
         (lambda: {"norm": "batch"}, "norm 'batch'.*layer, rms"),
+        (lambda: {"out_dtype": torch.int32}, "^out_dtype"),
         (lambda: {"eps": -1.0}, "^eps"),
     ],
 )

@@ -5,10 +5,12 @@ import hypothesis.strategies as st
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers.activations
 
 import reference
 from accuracy import assert_accurate, results_of
 from contracts import assert_refused
+from gems_dropout.explicit.arguments import ACTIVATION_ALIASES
 from gems_dropout.functional import fused_dropout
 from helpers import (
     DEVICE,
@@ -106,6 +108,41 @@ def test_fp32_parameters_under_autocast():
     assert (hidden.dtype, output.dtype, bias.grad.dtype) == (torch.bfloat16, torch.float32, torch.float32)
 
 
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda: {"residual": values(3, 6, 8, dtype=torch.bfloat16)},
+        lambda: {"residual": values(3, 6, 8, dtype=torch.float64)},
+        lambda: {"residual": values(6, 1)},
+        lambda: {"residual": values(2, 3, 1, 8)},
+        lambda: {"bias": values(8, dtype=torch.float16)},
+        lambda: {"bias": values(8).expand(3, 6, 8)},
+        lambda: {"bias": values(1, 1, 8), "residual": values(8)},
+        lambda: {"bias": values(3, 1, 1)},
+    ],
+)
+def test_operands_promote_and_broadcast_as_in_the_plain_composition(device, changed):
+    tensors = operands((3, 6, 8), torch.float32, device) | {name: each.to(device) for name, each in changed().items()}
+    ours, plain = (results_of(function, tensors) for function in pair("silu"))
+    torch.testing.assert_close(ours[0], plain[0], rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(ours, plain, **({"rtol": 1e-5, "atol": 1e-5} if ours[0].dtype == torch.float64 else {}))
+
+
+@pytest.mark.parametrize("name", ACTIVATION_ALIASES)
+def test_transformers_names_mean_what_they_mean_there(name):
+    input = 3 * values(6, 8)
+    torch.testing.assert_close(fused_dropout(input, 0.0, activation=name), transformers.activations.ACT2FN[name](input))
+
+
+@pytest.mark.parametrize("needed", ["input", "bias", "residual"])
+def test_one_operand_alone_may_need_a_gradient(needed):
+    tensors = operands((6, 8), torch.float32)
+    results = [
+        with_gradient(lambda x, f=f: f(**tensors | {needed: x}), tensors[needed].requires_grad_()) for f in pair("gelu")
+    ]
+    torch.testing.assert_close(*results)
+
+
 def test_with_no_activation_only_the_key_is_saved():
     saved = saved_by(lambda: fused_dropout(leaf(6, 8), bias=leaf(8), residual=leaf(6, 8)))
     assert [each.dtype for each in saved] == [torch.int64]
@@ -132,8 +169,8 @@ def test_double_backward_reaches_every_operand(activation):
         (lambda: {"bias": values(7)}, "^bias must have the shape"),
         (lambda: {"bias": values(8).double()}, "^bias has dtype"),
         (lambda: {"bias": values(8).to("meta")}, "^bias is on device"),
-        (lambda: {"residual": values(1, 8)}, "^residual must have the shape"),
-        (lambda: {"activation": "swish"}, "activation 'swish'.*silu"),
+        (lambda: {"residual": values(3, 8)}, "^residual must have the shape"),
+        (lambda: {"activation": "mish"}, "activation 'mish'.*silu"),
     ],
 )
 def test_a_mismatch_is_named(options, message):

@@ -1,7 +1,11 @@
 import json
 import shutil
 
+import pytest
+
 from helpers import ROOT, output_of, run_python
+
+pytestmark = pytest.mark.once
 
 RESULTS = ROOT / "docs/benchmark/results.json"
 

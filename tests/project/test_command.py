@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gems_dropout.backend.table import OPS
-from helpers import output_of, run_python
+from helpers import IS_NATIVE, output_of, run_python
 
 AS_INSTALLED = {"TRITON_INTERPRET": None}
 SCRIPT = """
@@ -24,6 +24,7 @@ def run_script(directory, ending, *flags):
     return run_python("-m", "gems_dropout", *command, env=AS_INSTALLED)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("sys.exit(7)", 7), ("raise KeyError", 1)])
 def test_run_passes_on_arguments_and_status_and_prints_the_table(tmp_path, ending, status):
     result = run_script(tmp_path, ending)
@@ -34,9 +35,11 @@ def test_run_passes_on_arguments_and_status_and_prints_the_table(tmp_path, endin
 
 
 def test_run_can_recompute_outputs(tmp_path):
-    assert "freed" in run_script(tmp_path, "", "--recompute-outputs").stdout
+    output = run_script(tmp_path, "y.sum().backward()", "--recompute-outputs").stdout
+    assert "freed" in output and "recompute_outputs(): 1 outputs rebuilt, 1.0 MiB not saved" in output
 
 
+@pytest.mark.once
 def test_run_names_a_missing_script():
     result = run_python("-m", "gems_dropout", "run", "absent.py")
     assert result.returncode == 2 and "no such file: absent.py" in result.stderr
@@ -46,4 +49,5 @@ def test_check_passes_for_every_op():
     output = output_of("-m", "gems_dropout", "check", env=AS_INSTALLED)
     assert torch.__version__ in output and "Device:" in output
     assert re.findall(r"^(\w+) +ok,", output, re.MULTILINE) == list(OPS)
+    assert f"Replayer: {'native' if IS_NATIVE else 'Python, because GEMS_DROPOUT_NATIVE is 0'}\n" in output
     assert output.count(" us, stock") == (len(OPS) if torch.cuda.is_available() else 0)

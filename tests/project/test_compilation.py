@@ -7,14 +7,18 @@ import compile_kernels
 from helpers import ROOT, output_of
 
 SOURCE = ROOT / "src/gems_dropout"
+READ_NO_TENSOR = ("dropout_mask_kernel", "dropout_noise_kernel", "dropout_column_sums_kernel")
+
+pytestmark = pytest.mark.once
 
 
 @pytest.mark.parametrize("target", compile_kernels.TARGETS)
 def test_every_kernel_compiles_without_a_gpu(target):
-    output = output_of(compile_kernels.__file__, target, env={"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": ""})
+    environment = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": "", "GEMS_DROPOUT_NATIVE": "0"}
+    output = output_of(compile_kernels.__file__, target, env=environment)
     kernels = [json.loads(line) for line in output.splitlines()]
     defined = {
-        f"gems_dropout.{file.parent.name}.{file.stem}.{name}"
+        ".".join([*file.relative_to(SOURCE.parent).with_suffix("").parts, name])
         for file in SOURCE.rglob("*.py")
         for name in re.findall(r"@triton.jit\ndef (\w+_kernel|_draw_\w+|_read)\(", file.read_text())
     }
@@ -22,4 +26,6 @@ def test_every_kernel_compiles_without_a_gpu(target):
     assert all(kernel["bytes"] for kernel in kernels)
     if target == "sm_90":
         fast = [kernel for kernel in kernels if kernel["case"] in compile_kernels.FAST]
-        assert [kernel for kernel in fast if not kernel["wide"] and "mask_kernel" not in kernel["functions"][0]] == []
+        assert [
+            kernel for kernel in fast if not kernel["wide"] and not kernel["functions"][0].endswith(READ_NO_TENSOR)
+        ] == []

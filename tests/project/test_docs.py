@@ -31,6 +31,4 @@ def test_links_lead_somewhere(name):
 
 def test_every_reason_is_explained():
     text = PAGES["docs/coverage.md"].read_text()
-    assert [
-        reason for name, reason in vars(hand_back_reasons).items() if name.isupper() and f"| {reason} |" not in text
-    ] == []
+    assert [reason for reason in hand_back_reasons.ALL if f"| {reason} |" not in text] == []

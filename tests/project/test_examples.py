@@ -7,6 +7,7 @@ import torch
 import fused_transformer
 import gems_dropout
 import train_transformer as example
+from gems_dropout.backend import probes
 from helpers import ON_GPU, ROOT, output_of
 
 SMALL = argparse.Namespace(text=None, p=0.1, steps=6, batch=4, length=16, width=32, heads=2, layers=1)
@@ -21,9 +22,10 @@ def test_the_example_learns_a_text_file_through_the_backend(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.native
 def test_the_losses_equal_stocks_to_the_last_bit():
     output = output_of(ROOT / "examples/compare_with_stock.py", "--steps=10", "--layers=2")
-    assert "Triton served: 160" in output and "All 10 losses equal" in output
+    assert "Triton served 160 of 160 training calls" in output and "All 10 losses equal" in output
 
 
 def test_fused_and_unfused_training_follow_one_curve(launches):
@@ -39,9 +41,11 @@ def test_fused_and_unfused_training_follow_one_curve(launches):
 
 
 @pytest.mark.gpu
-def test_the_recording_script_reproduces_the_golden_file():
+@pytest.mark.once
+def test_the_recording_script_reproduces_both_recordings():
     golden = ROOT / "tests/golden/stock_cuda.jsonl"
     header, *cases = golden.read_text().splitlines()
     if torch.__version__ not in header or torch.cuda.get_device_name() not in header:
         pytest.skip("recorded with another PyTorch or GPU")
     assert output_of(ROOT / "scripts/record_stock.py", "--like", golden).splitlines() == [header, *cases]
+    assert output_of(ROOT / "scripts/record_stock.py") == probes.RECORDED.read_text()

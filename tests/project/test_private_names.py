@@ -1,9 +1,13 @@
 """The private names of PyTorch and Triton are there, and their absence would do no harm."""
 
+import pytest
 import torch
+import triton
+from torch.utils.checkpoint import checkpoint
 
+from gems_dropout.explicit.partitioner import always_save_keys
 from gems_dropout.runtime import torch_private, triton_private
-from helpers import output_of, values
+from helpers import leaf, output_of, values
 
 
 def test_this_pytorch_has_every_name():
@@ -47,7 +51,50 @@ print(*[int(value) // 2 for value in x.grad], sep="")
 
 def test_without_tritons_names_a_launch_takes_the_public_route():
     calls = []
-    triton_private.starter({(3, 2, 1): lambda *arguments, stream: calls.append((arguments, stream))}, (3, 2))(
-        9, "a", "b"
-    )
+    compiled = {(1, 1, 1): None, (3, 2, 1): lambda *arguments, stream: calls.append((arguments, stream))}
+    assert triton_private.load(compiled, 2) is None
+    triton_private.runner(compiled, (3, 2))(9, ("a", "b"))
     assert calls == [(("a", "b"), 9)]
+
+
+@pytest.mark.parametrize("how", ["chained", "assigned"])
+def test_a_launch_hook_trips_a_wire(how):
+    def is_tripped():
+        return any(len(container) != size for container, size in wires)
+
+    wires, knobs = triton_private.hook_tripwires(), triton.knobs.runtime
+    assert not is_tripped() and not triton_private.launches_are_hooked()
+    with knobs.scope():
+        if how == "assigned":
+            knobs.launch_exit_hook = print
+        else:
+            knobs.launch_exit_hook.add(print)
+        assert is_tripped() and triton_private.launches_are_hooked()
+        if how == "chained":
+            knobs.launch_exit_hook.remove(print)
+
+
+def test_a_checkpoint_shows_its_frame():
+    seen = []
+    output = checkpoint(
+        lambda x: seen.append(torch_private.checkpoint_frame()) or x.sin(), leaf(8), use_reentrant=False
+    )
+    output.sum().backward()
+    assert seen == [(seen[0][0], False), (seen[0][0], True)] and callable(seen[0][0].recompute_fn)
+    assert torch_private.checkpoint_frame() == (None, False)
+
+
+def test_ops_that_save_their_result_are_known():
+    input = leaf(8)
+    assert [torch_private.producer_saves(each) for each in (input.softmax(0), input.relu(), input + 1, input)] == [
+        1,
+        1,
+        0,
+        0,
+    ]
+
+
+def test_without_the_partitioners_function_a_warning_names_the_risk(monkeypatch):
+    monkeypatch.delattr("torch._functorch.partitioners.choose_saved_values_set")
+    with pytest.warns(RuntimeWarning, match="activation_memory_budget"):
+        always_save_keys.__wrapped__()

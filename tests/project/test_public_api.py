@@ -2,10 +2,13 @@
 
 import inspect
 
+import pytest
 import torch
 
 import gems_dropout
 from helpers import ROOT
+
+pytestmark = pytest.mark.once
 
 
 def signature(target):

@@ -1,124 +1,131 @@
-"""One op's place in PyTorch's dispatcher, and the kernel that sits there."""
+"""What answers in an op's place: a Python kernel, and over it the native one if that is in use."""
 
-import collections
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from gems_dropout import recompute
 from gems_dropout.backend import reasons
-from gems_dropout.backend.eligibility import reason_from_arguments, reason_from_circumstances
-from gems_dropout.backend.record import Recorder
-from gems_dropout.backend.selfcheck import revision_for
-from gems_dropout.backend.serve import serve
+from gems_dropout.backend.call_log import Recorder
+from gems_dropout.backend.decision import Route, decider_for
+from gems_dropout.backend.eligibility import is_identity, is_small
+from gems_dropout.backend.registration import Registration
 from gems_dropout.backend.stats import counters
-from gems_dropout.backend.table import Family, Op
+from gems_dropout.backend.table import Op
 from gems_dropout.backend.threads import caller, has_other_callers
-from gems_dropout.runtime import torch_private
-from gems_dropout.runtime.device import DISPATCH_KEY, is_capturing
-from gems_dropout.runtime.floats import FLOAT_TYPES
+from gems_dropout.runtime import replay, torch_private
 from gems_dropout.runtime.generator import generator_lock, rewound_on_error
-from gems_dropout.runtime.torch_private import PLAIN_CLASSES
-from gems_dropout.streams.stock import Revision
+from gems_dropout.runtime.native import loading
+from gems_dropout.runtime.plan import Declined
+from gems_dropout.runtime.prepared import Prepared, prepare
+from gems_dropout.runtime.targets import is_capturing
+from gems_dropout.runtime.torch_private import hidden_from_dynamo
 
-# A thread on its way into a kernel that has just been unregistered crashes unless a handle keeps the kernel alive.
-_retired_kernels: collections.deque[Any] = collections.deque(maxlen=4096)
 
-
-def _stock_kernel(name: str, key: str) -> Callable[..., Any]:
-    try:
-        return torch.library.get_kernel(f"aten::{name}", key).call_boxed
-    except RuntimeError:
-        # The older pair has no CPU kernel, and a CPU-only build has no GPU kernels.
-        def absent(*arguments: Any) -> None:
-            raise NotImplementedError(f"aten::{name} has no stock {key} kernel to take this call")
-
-        return absent
+def _to_stock(route: Route, stock: Callable[..., Any], keyset: Any, arguments: tuple) -> Any:
+    if route is Route.STOCK_THROUGHOUT:
+        try:
+            caller.wants_stock = True
+            with generator_lock:
+                return stock(keyset, *arguments)
+        finally:
+            caller.wants_stock = False
+    if route is Route.REWOUND and not is_capturing(arguments[0].device):
+        with rewound_on_error(arguments[0].device):
+            return stock(keyset, *arguments)
+    return stock(keyset, *arguments)
 
 
 class Override:
     def __init__(self, op: Op) -> None:
         self.op = op
         self.is_on = False
-        self.min_elements = 0
-        self.recorders: tuple[Recorder, ...] = ()
-        # A composite op overridden at the backend key alone loses its gradient, so that key comes last and goes first.
-        self._keys = ("Autograd" + DISPATCH_KEY, DISPATCH_KEY) if op.family is Family.REPLAYED else (DISPATCH_KEY,)
-        self._libraries: dict[str, torch.library.Library] = {}
+        self._decider = decider_for(op, 0)
+        self._recorders: tuple[Recorder, ...] = ()
+        self._stock_calls = counters[op.name].stock_calls
+        self._registration = Registration(op, self._kernel)
+        self._native: Any = None
 
     def check_available(self) -> None:
-        for key in self._keys:
-            if key not in self._libraries and torch_private.has_python_override(self.op.name, key):
-                raise RuntimeError(
-                    f"another library already overrides aten::{self.op.name} for {key}. Switch that override off, "
-                    f"or leave the op to it with unused=[{self.op.name!r}]"
-                )
+        if not self.is_on and torch_private.any_overridden(self._registration.names):
+            raise RuntimeError(
+                f"another library already overrides aten::{self.op.name} for {' or '.join(self._registration.keys)}. "
+                f"Switch that override off, or leave the op to it with unused=[{self.op.name!r}]"
+            )
 
-    def switch_on(self) -> None:
-        if not self._libraries:
-            stock = {key: _stock_kernel(self.op.name, key) for key in self._keys}
-            for key in self._keys:
-                library = self._libraries[key] = torch.library.Library("aten", "IMPL")
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                    library.impl(self.op.name, self._kernel(stock[key]), key, with_keyset=True)
-                torch_private.route_tracing(self.op.name, key, around_override=True)
-        self.is_on = True
+    def switch_on(self, min_elements: int, recorders: tuple[Recorder, ...]) -> None:
+        if min_elements != self._decider.min_elements:
+            self._decider = decider_for(self.op, min_elements)
+        if not self._registration.is_registered:
+            self._register()
+        torch_private.claim(self._registration.names)
+        self.is_on, self._recorders = True, recorders
+        if self._native:
+            self._native.switch_on(min(min_elements, 2**63 - 1), bool(recorders))
 
-    def switch_off(self) -> None:
-        self.is_on = False
-        # The dispatcher's table is not thread-safe. While other threads use it, the kernel stays and passes calls on.
-        if not self._libraries or has_other_callers():
-            return
-        for key in reversed(self._keys):
-            _retired_kernels.append(torch.library.get_kernel(f"aten::{self.op.name}", key))
-            torch_private.destroy(self._libraries.pop(key))
-            torch_private.route_tracing(self.op.name, key, around_override=False)
+    def switch_off(self, *, may_idle: bool) -> None:
+        """An idle override stays registered and passes calls on."""
+        if self.is_on:
+            self.is_on, self._recorders = False, ()
+            torch_private.disclaim(self._registration.names)
+            if self._native:
+                self._native.switch_off()
+        # The dispatcher's table is not thread-safe, so the override also idles while other threads use it.
+        if not may_idle and self._registration.is_registered and not has_other_callers():
+            if self._native:
+                self._registration.keep_kernels_a_while()
+                self._native.uncover()
+            self._registration.unregister()
 
-    def _kernel(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        op, is_inplace, stock_calls = self.op, self.op.is_inplace, counters[self.op.name].stock_calls
+    def _register(self) -> None:
+        if self._native is None and loading.module is not None:
+            self._native = loading.module.Override(
+                name=f"aten::{self.op.name}",
+                keys=self._registration.keys,
+                prepare=self._prepare_for_native,
+                record=self._record,
+                not_plain_calls=self._stock_calls[reasons.NOT_PLAIN].address,
+            )
+        self._registration.register()
+        if self._native:
+            self._native.cover()
 
-        @torch_private.hidden_from_dynamo
-        def kernel(keyset: Any, input: torch.Tensor, second: Any, third: Any = None) -> Any:
-            if caller.wants_stock or not self.is_on:
-                return stock(keyset, input, second, third)
-            # Small calls pay for every look, so they get only those that keep a refused call from drawing.
-            count = input.numel() if type(input) in PLAIN_CLASSES else None
-            if (
-                type(count) is int  # Comparing a symbolic size would specialise a traced program on it.
-                and count < self.min_elements
-                and input.dtype in FLOAT_TYPES
-                and recompute.active.scope is None  # Its caller has asked for memory, which only a served call saves.
-                and not (is_inplace and reason_from_arguments(op, keyset, input, second, third))
-            ):
-                stock_calls[reasons.SMALL] += 1
-                try:
-                    caller.wants_stock = True  # Stock's `dropout` calls `native_dropout`, which need not look.
-                    with generator_lock:
-                        return stock(keyset, input, second, third)
-                finally:
-                    caller.wants_stock = False
-            reason = reason_from_arguments(op, keyset, input, second, third) or reason_from_circumstances(op, input)
-            if reason is None:
-                revision = revision_for(op, input)
-                if revision is not None:
-                    return self._serve(revision, input, second, third)
-                reason = reasons.MISMATCH
-            stock_calls[reason] += 1
-            if reason in (reasons.UNSUPPORTED, reasons.UNWRITABLE) and not is_capturing(input.device):
-                with rewound_on_error(input.device):  # Stock draws first and objects afterwards.
-                    return stock(keyset, input, second, third)
-            return stock(keyset, input, second, third)
+    @hidden_from_dynamo
+    def _prepare_for_native(self, min_elements: int, *arguments: Any) -> Prepared | Declined:
+        verdict = prepare(decider_for(self.op, min_elements), *arguments)
+        is_left_to_python = isinstance(verdict, Declined) and verdict.answer is Route.REWOUND
+        return Declined(Route.REWOUND) if is_left_to_python else verdict  # which counts the call itself
 
-        return kernel
-
-    def _serve(self, revision: Revision, input: torch.Tensor, second: Any, third: Any) -> Any:
-        result, bytes_not_saved = serve(self.op, revision, input, second, third)
-        live = counters[self.op.name]
-        live.triton_calls += 1
-        live.bytes_not_saved += bytes_not_saved
-        for recorder in self.recorders:
+    @hidden_from_dynamo
+    def _record(self) -> None:
+        for recorder in self._recorders:
             recorder.log(self.op.name)
-        return result
+
+    @hidden_from_dynamo
+    def _kernel(self, stock: Callable[..., Any], keyset: Any, *arguments: Any) -> Any:
+        if caller.wants_stock or not self.is_on:
+            return stock(keyset, *arguments)
+        input: torch.Tensor = arguments[0]
+        op, decider, signature = self.op, self._decider, None
+        if torch_private.is_plain_call(keyset, input):
+            # The decider would say the same of these two, but finding its verdict costs as much as they do.
+            if is_identity(op, arguments):
+                self._stock_calls[reasons.NOTHING_TO_DRAW].value += 1
+                return input
+            if decider.min_elements and is_small(op, decider.min_elements, arguments):
+                self._stock_calls[reasons.SMALL].value += 1
+                return _to_stock(Route.STOCK_THROUGHOUT, stock, keyset, arguments)
+            signature = replay.signature_of(arguments, checks_tensors=False)
+        if signature is None:
+            self._stock_calls[reasons.NOT_PLAIN].value += 1
+            return stock(keyset, *arguments)
+        if op.is_inplace:
+            signature.append(torch_private.write_state(input))
+        verdict = replay.verdict_for(decider, arguments, signature)
+        if isinstance(verdict, Declined):
+            replay.tally(verdict.tallies)
+            return _to_stock(verdict.answer, stock, keyset, arguments)
+        results = replay.run(verdict, arguments, arguments[-1] if type(arguments[-1]) is torch.Generator else None)
+        if self._recorders:
+            self._record()
+        return results[0] if len(results) == 1 else tuple(results)

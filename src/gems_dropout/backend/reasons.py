@@ -10,3 +10,18 @@ CHECKPOINT = "non-reentrant checkpoint"
 UNWRITABLE = "cannot be written in place"
 HUGE_NOISE = "more than 2 GiB of noise"
 MISMATCH = "self-check found other bits"
+POSTPONED = "self-check postponed for lack of memory"
+
+ALL = (
+    SMALL,
+    NOTHING_TO_DRAW,
+    UNSUPPORTED,
+    NOT_PLAIN,
+    TRANSFORM,
+    GRAPH_CAPTURE,
+    CHECKPOINT,
+    UNWRITABLE,
+    HUGE_NOISE,
+    MISMATCH,
+    POSTPONED,
+)

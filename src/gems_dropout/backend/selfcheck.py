@@ -1,110 +1,110 @@
 """Compares each kind of call with stock before serving it, because stock's stream varies by version and vendor."""
 
-import contextlib
+import collections
+import functools
+import threading
 import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from gems_dropout import recompute
-from gems_dropout.backend.serve import serve
-from gems_dropout.backend.table import Family, Op
-from gems_dropout.backend.threads import caller
-from gems_dropout.runtime.device import INTERPRETED
-from gems_dropout.runtime.generator import EmulatedGenerator, borrowed, drawing_capacity, substituted
-from gems_dropout.streams.stock import Revision, thread_count, vector_width
+from gems_dropout.backend import probes, threads
+from gems_dropout.backend.probes import Kind
+from gems_dropout.backend.table import OPS
+from gems_dropout.ops.redrawn import Keeps
+from gems_dropout.rng.stock import Revision
+from gems_dropout.runtime.generator import reserve
+from gems_dropout.runtime.native import loading
+from gems_dropout.runtime.plan import Draw, Plan
+from gems_dropout.runtime.planned import Planned
+from gems_dropout.runtime.prepared import draft_for
+from gems_dropout.runtime.targets import target
 
-PROBE_P = 0.015  # The ways to round 1 / (1 - p) disagree here.
-CHANNEL_SIZE = 2
+MAX_CALLS_BETWEEN_TRIES = 1024
 
-
-class Kind(NamedTuple):
-    """Calls that stock draws for in the same way."""
-
-    op: Op
-    device: torch.device
-    dtype: torch.dtype
-    width: int
-
-
-verdicts: dict[tuple, Revision | None] = {}  # by kind
+verdicts: dict[Kind, Revision | None] = {}  # None if stock matches no revision
+_calls_unchecked: collections.Counter[Kind] = collections.Counter()
 _warned: set[torch.device] = set()
 
 
-@contextlib.contextmanager
-def _bypassed() -> Iterator[None]:
-    earlier = caller.wants_stock, recompute.active.scope
-    caller.wants_stock, recompute.active.scope = True, None
-    try:
-        yield
-    finally:
-        caller.wants_stock, recompute.active.scope = earlier
+def _plan(source: int, name: str, revision: int, *arguments: Any) -> Plan:
+    draft, _, _, _, *described = draft_for(source, name, revision, *arguments)
+    draft.chip = target.own_chip(arguments[0].device)
+    return OPS[name].plan(draft, *described, revision=Revision(revision), keeps=Keeps.NOTHING)
 
 
-def call_stock(op: Op, *arguments: Any) -> Any:
-    return getattr(torch.ops.aten, op.name).default(*arguments)
+_replay = Planned("gems_dropout::self_check", lambda *call: _plan(*call)._replace(advance=0), builds=False)
 
 
-def example_arguments(op: Op, input: torch.Tensor, p: float) -> tuple:
-    """aten's arguments for one training call of `op`."""
-    if op.family is Family.READS_MASK:
-        return input, (input > 0).to(op.mask_type), 1 / (1 - p)
-    return (input, 1 - p) if op.is_legacy else (input, p, True)
+def _matching_revision(kind: Kind, stock: str, replay: Callable[..., Any]) -> Revision | None:
+    def call(revision: int, generator: Any, arguments: tuple) -> Any:
+        advance = _plan(0, kind.op.name, revision, *arguments).advance
+        return replay(Draw(*reserve(kind.device, advance, generator)), kind.op.name, revision, *arguments)
 
-
-def _probe_input(kind: Kind) -> torch.Tensor:
-    threads = thread_count(2**62, drawing_capacity(kind.device))
-    # Every thread draws a second block, one draws a third, and the count allows no wider vector.
-    count = 2 * max(kind.width, 4) * threads + kind.width
-    shape = (count, 1, CHANNEL_SIZE) if kind.op.is_per_channel else (count,)
-    values = torch.linspace(-3, 5, 251, dtype=kind.dtype, device=kind.device)
-    elements = torch.Size(shape).numel()
-    return values.repeat(elements // len(values) + 1)[:elements].view(shape)
-
-
-def _same_bits(ours: Any, stock: Any) -> bool:
-    if isinstance(ours, tuple):
-        return all(map(_same_bits, ours, stock))
-    return ours.dtype == stock.dtype and torch.equal(ours.view(torch.uint8), stock.view(torch.uint8))
-
-
-def probe(kind: Kind) -> Revision | None:
-    """The revision that gives stock's bits and offset for this kind of call. The generator ends as it began."""
-
-    def arguments() -> tuple:
-        return example_arguments(kind.op, _probe_input(kind), PROBE_P)
-
-    with _bypassed():
-        given = arguments()
-        with borrowed(kind.device) as generator:
-            seed, start = generator.initial_seed(), generator.get_offset()
-            stock, end = call_stock(kind.op, *given), generator.get_offset()
-        for revision in Revision:
-            # Compiling takes a while, in which other threads may need the real generator.
-            with substituted(EmulatedGenerator(seed, start, drawing_capacity(kind.device))) as copy:
-                ours, _ = serve(kind.op, revision, *arguments())
-            if copy.offset == end and _same_bits(ours, stock):
-                return revision
+    for revision in Revision:
+        if probes.fingerprint(kind, functools.partial(call, revision.value)) == stock:
+            return revision
     return None
 
 
-def revision_for(op: Op, input: torch.Tensor) -> Revision | None:
-    """The revision to serve this call with, or None if stock matches none."""
-    if INTERPRETED:
-        return Revision.BLOCK_PER_VISIT  # There is no GPU whose stock could be asked.
-    device = input.device
-    kind = (op, device, input.dtype, vector_width(input) if op.has_widths else 1)
-    if kind not in verdicts:
-        verdicts[kind] = probe(Kind(*kind))
-    verdict = verdicts[kind]
+def _compare(kind: Kind) -> tuple[Revision | None, bool]:
+    """The revision that gives stock's bits and offset, and whether only the Python replayer gave them."""
+    threads.want_stock()
+    stock = probes.stock_fingerprint(kind)
+    revision = _matching_revision(kind, stock, _replay)
+    if revision is not None or loading.module is None:
+        return revision, False
+    revision = _matching_revision(kind, stock, _replay.in_python)
+    return revision, revision is not None
+
+
+def probe(kind: Kind) -> Revision | None:
+    """It runs in a new thread, which none of the caller's hooks, modes and streams reach."""
+    outcomes: list[Any] = []
+
+    def compare() -> None:
+        try:
+            outcomes.append(_compare(kind))
+        except Exception as error:
+            outcomes.append(error)
+
+    # An executor would refuse work once the main thread has ended.
+    thread = threading.Thread(target=compare, name="gems_dropout self-check")
+    thread.start()
+    thread.join()
+    if isinstance(outcomes[0], Exception):
+        raise outcomes.pop()  # Left in the list, it would hold itself and the probe's tensors through its traceback.
+    revision, is_native_wrong = outcomes[0]
+    if is_native_wrong:
+        loading.retire(f"it failed the self-check for {kind.name}")
+    return revision
+
+
+def _warn_of_mismatch(kind: Kind) -> None:
     # Once for each device: a handed-back `dropout` reaches `native_dropout`, which mismatches for the same cause.
-    if verdict is None and device not in _warned:
-        _warned.add(device)
+    if kind.device not in _warned:
+        _warned.add(kind.device)
         warnings.warn(
-            f"gems_dropout: this PyTorch's {op.name} gives other bits than ours for {input.dtype} on {device}, "
-            "so such calls go to stock. `gems-dropout check` lists every op that differs.",
+            f"gems_dropout: this PyTorch's {kind.op.name} gives other bits than ours for {kind.dtype} on "
+            f"{kind.device}, so such calls go to stock. `gems-dropout check` lists every op that differs.",
             RuntimeWarning,
             stacklevel=1,
         )
-    return verdict
+
+
+def has_verdict(kind: Kind, *, may_probe: bool) -> bool:
+    """Whether `verdicts` holds the kind, after probing it if need be. While memory is short, tries grow rarer."""
+    if kind not in verdicts and may_probe:
+        _calls_unchecked[kind] += 1
+        calls = _calls_unchecked[kind]
+        if calls.bit_count() == 1 or calls % MAX_CALLS_BETWEEN_TRIES == 0:
+            try:
+                verdicts[kind] = probe(kind)
+            except RuntimeError as error:
+                if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+                    raise
+            else:
+                if verdicts[kind] is None:
+                    _warn_of_mismatch(kind)
+    return kind in verdicts

@@ -2,18 +2,21 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from gems_dropout.backend.call_log import Recorder
 from gems_dropout.backend.override import Override
-from gems_dropout.backend.record import Recorder
 from gems_dropout.backend.table import OPS, select
-from gems_dropout.runtime.device import INTERPRETED
+from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.locks import fork_safe_lock
+from gems_dropout.runtime.native import loading
+from gems_dropout.runtime.targets import target
 
-# A training step with smaller tensors waits for the host, where stock is cheaper; see docs/performance.md.
-DEFAULT_MIN_ELEMENTS = 2**24
+_ALL_OPS = frozenset(OPS)
 
 Names = Iterable[str] | None
 LogPath = str | os.PathLike[str] | None
@@ -37,10 +40,12 @@ class _Request:
 
 @dataclasses.dataclass(eq=False)
 class _Level:
-    """The program's own setting, or that of one open `use_gems` block. The last level decides."""
+    """The program's own setting, or that of one open `use_gems` block. The level that was set last decides."""
 
     request: _Request
     recorder: Recorder | None = None
+    thread: int | None = None  # that opened the block
+    hooks: torch_private.Hooks | None = None  # under which it did
 
     def stop_recording(self) -> None:
         if self.recorder:
@@ -48,37 +53,78 @@ class _Level:
 
 
 _lock = fork_safe_lock()
-_levels = [_Level(_Request())]
+_program = _Level(_Request())
+_levels = [_program]
 overrides = {name: Override(op) for name, op in OPS.items()}
 
 
 def _prepare(request: _Request) -> Recorder | None:
     """Everything that can fail, before anything changes."""
-    for name in OPS:
+    for name, override in overrides.items():
         if name in request.ops:
-            overrides[name].check_available()
+            override.check_available()
+    if request.ops:
+        loading.is_native()
     return request.start_recording()
 
 
-def _apply() -> None:
-    request = _levels[-1].request
-    recorders = tuple(level.recorder for level in _levels if level.recorder)
-    least = DEFAULT_MIN_ELEMENTS if request.min_elements is None else request.min_elements
+def _apply(*, is_for_a_block: bool) -> None:
+    """Blocks come and go in every step, so the native overrides, which cost next to nothing, idle between them."""
+    request, is_native = _levels[-1].request, loading.module is not None
+    recorders = tuple([level.recorder for level in _levels if level.recorder])
+    least = request.min_elements
+    if least is None:
+        least = 0 if is_native else target.python_min_elements
     for name, override in overrides.items():
-        override.recorders = recorders
         if name in request.ops:
-            override.min_elements = 0 if INTERPRETED else least
-            override.switch_on()
+            override.switch_on(least, recorders)
         else:
-            override.switch_off()
+            override.switch_off(may_idle=is_native and is_for_a_block)
+
+
+def _innermost_of_this_thread(levels: list[_Level]) -> _Level | None:
+    me = threading.get_ident()
+    return next((level for level in reversed(levels) if level.thread == me), None)
 
 
 def _replace(request: _Request) -> None:
     with _lock:
-        recorder, level = _prepare(request), _levels[-1]
+        recorder, level = _prepare(request), _innermost_of_this_thread(_levels) or _program
         level.stop_recording()
         level.request, level.recorder = request, recorder
-        _apply()
+        _levels.remove(level)
+        _levels.append(level)
+        _apply(is_for_a_block=False)
+
+
+def _open(request: _Request) -> _Level:
+    with _lock:
+        level = _Level(request, _prepare(request), threading.get_ident(), torch_private.saved_tensor_hooks())
+        _levels.append(level)
+        _apply(is_for_a_block=True)
+        return level
+
+
+def _close(level: _Level) -> None:
+    with _lock:
+        _levels.remove(level)  # Blocks in different threads may end in any order.
+        _apply(is_for_a_block=True)
+        level.stop_recording()
+
+
+@contextlib.contextmanager
+def _opened(request: _Request) -> Iterator[None]:
+    level = _open(request)
+    try:
+        yield
+    finally:
+        _close(level)
+
+
+def setting_outside(hooks: torch_private.Hooks | None) -> Callable[[], contextlib.AbstractContextManager]:
+    """A way to bring back the present setting, without the blocks that were opened under `hooks`."""
+    request = next(level.request for level in reversed(_levels) if level.hooks != hooks)
+    return functools.partial(_opened, dataclasses.replace(request, record=False))
 
 
 def enable(
@@ -91,10 +137,10 @@ def enable(
 ) -> None:
     """Serve aten's dropout ops, except those named in `unused`, with Triton.
 
-    `record` logs each served call to `path`, or with `once` only the first of each op. GPU calls of fewer than
-    `min_elements` elements go to stock: 0 means never, and None means 2^24.
+    `record` logs each served call to `path`, or with `once` only the first of each op. Calls of fewer than
+    `min_elements` elements go to stock. None means 0, or 2^24 where the Python replayer runs on a GPU.
     """
-    _replace(_Request(frozenset(OPS) - select("unused", unused), record, once, path, min_elements))
+    _replace(_Request(_ALL_OPS - select("unused", unused), record, once, path, min_elements))
 
 
 def only_enable(
@@ -128,24 +174,19 @@ class use_gems(contextlib.ContextDecorator):
         unused: Names = None,
         min_elements: int | None = None,
     ) -> None:
-        others = frozenset(OPS) - select("exclude", exclude) - select("unused", unused)
+        others = _ALL_OPS - select("exclude", exclude) - select("unused", unused)
         self._request = _Request(select("include", include) or others, record, once, path, min_elements)
         self._open: list[_Level] = []
 
     def __enter__(self) -> "use_gems":
-        with _lock:
-            level = _Level(self._request, _prepare(self._request))
-            self._open.append(level)
-            _levels.append(level)
-            _apply()
+        self._open.append(_open(self._request))
         return self
 
     def __exit__(self, *exception: Any) -> None:
         with _lock:
-            level = self._open.pop()
-            _levels.remove(level)  # Blocks in different threads may end in any order.
-            _apply()
-            level.stop_recording()
+            level = _innermost_of_this_thread(self._open) or self._open[-1]
+            self._open.remove(level)
+            _close(level)
 
 
 def all_registered_keys() -> list[str]:

@@ -4,14 +4,21 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from gems_dropout.ops.alpha_dropout import ALPHA_DROPOUT
+from gems_dropout.ops.aten_dropout import plan_dropout
 from gems_dropout.ops.dropout_ import INPLACE_DROPOUT
 from gems_dropout.ops.feature_alpha_dropout import FEATURE_ALPHA_DROPOUT
 from gems_dropout.ops.feature_dropout import FEATURE_DROPOUT
+from gems_dropout.ops.masked import plan_masked_scale
+from gems_dropout.ops.native_dropout import plan_with_mask
 from gems_dropout.ops.noise import NoiseOp
+from gems_dropout.ops.redrawn import Keeps
+from gems_dropout.rng.stock import Revision
+from gems_dropout.runtime.plan import Draft, Plan, TensorSpec
 
 
 class Family(enum.Enum):
@@ -48,6 +55,17 @@ class Op:
         """Whether stock's draw depends on the width of its vectors."""
         return self.noise is None and self.family is not Family.READS_MASK
 
+    def plan(self, draft: Draft, input: TensorSpec, *rest: Any, revision: Revision, keeps: Keeps) -> Plan:
+        """For aten's arguments in a training call that is to be served."""
+        if self.family is Family.READS_MASK:
+            return plan_masked_scale(draft, input, *rest)
+        p = rest[0]
+        if self.family is Family.RETURNS_MASK:
+            return plan_with_mask(draft, input, p if self.is_legacy else 1 - p, self.mask_type, revision)
+        if self.noise:
+            return self.noise.plan(draft, input, p, inplace=self.is_inplace, keeps=keeps)
+        return plan_dropout(draft, input, p, revision=revision, keeps=keeps)
+
 
 OPS = {
     op.name: op
@@ -70,6 +88,8 @@ OPS = {
 
 def select(argument: str, names: Iterable[str] | None) -> frozenset[str]:
     """The ops that a user's `include`, `exclude` or `unused` names."""
+    if names is None:
+        return frozenset()
     chosen = {names} if isinstance(names, str) else set(names or ())
     if unknown := chosen - OPS.keys():
         raise ValueError(f"unknown op in {argument}: {sorted(map(str, unknown))}. The valid names are {', '.join(OPS)}")

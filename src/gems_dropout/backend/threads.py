@@ -2,6 +2,8 @@
 
 import threading
 
+from gems_dropout.runtime.native import loading
+
 _callers: set[int] = set()
 
 
@@ -16,8 +18,17 @@ class _Caller(threading.local):
 caller = _Caller()
 
 
+def want_stock() -> None:
+    """Let this thread's calls pass every override from now on, uncounted."""
+    caller.wants_stock = True
+    if loading.module is not None:
+        loading.module.want_stock(True)
+
+
 def has_other_callers() -> bool:
     """Whether another live thread has been inside an override, or imported the package."""
+    if loading.module is not None:
+        _callers.update(loading.module.take_callers())
     me = threading.get_ident()
     _callers.intersection_update({thread.ident for thread in threading.enumerate()})
     return any(ident != me for ident in tuple(_callers))

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gems_dropout.explicit.keys import draw_key, key_tensor
+from gems_dropout.explicit.keys import key_tensor
 from gems_dropout.explicit.library import Operator
+from gems_dropout.rng.keys import random_key
 from gems_dropout.runtime import torch_private
-from gems_dropout.runtime.device import is_capturing
+from gems_dropout.runtime.targets import is_capturing
 
 REMEMBERED_KEYS = 2**16
 REMEMBERED_SEQUENCES = 64
@@ -75,5 +76,5 @@ AGREED_KEY = Operator(
 def draw_agreed_key(mesh: Any, device: torch.device, generator: torch.Generator | None) -> torch.Tensor:
     groups = " ".join([mesh.get_group(dim).group_name for dim in range(mesh.ndim)])
     if generator is None:
-        return AGREED_KEY(draw_key(torch.device("cpu"), None), groups, device)
-    return _agree(draw_key(generator.device, generator), groups, device, generator)
+        return AGREED_KEY(random_key(torch.device("cpu"), None), groups, device)
+    return _agree(random_key(generator.device, generator), groups, device, generator)

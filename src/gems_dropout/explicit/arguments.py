@@ -7,11 +7,21 @@ from typing import Any
 import torch
 
 from gems_dropout.explicit.sharding import is_distributed
+from gems_dropout.ops.activations import ACTIVATIONS
 from gems_dropout.ops.arguments import check_writable
 from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.checkpoints import in_checkpoint
 from gems_dropout.runtime.floats import FLOAT_TYPES
 
 NORMS = ("layer", "rms")
+# As transformers and others spell them. The empty name is the ops' word for none.
+ACTIVATION_ALIASES = {
+    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"], "gelu_tanh"),
+    "gelu_python": "gelu",
+    "swish": "silu",
+    "relu2": "squared_relu",
+    "linear": "",
+}
 
 
 def check_probability(p: Any) -> None:
@@ -45,7 +55,7 @@ def check_key(key: Any, device: torch.device) -> None:
             raise ValueError(f"key must have one element, but has the shape {tuple(key.shape)}")
         if key.device.type != device.type or device.index not in (None, key.device.index):
             raise ValueError(f"key is on {key.device}, but the mask is needed on {device}")
-    elif isinstance(key, bool) or not isinstance(key, (int, torch.SymInt)):
+    elif isinstance(key, bool) or not isinstance(key, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"key must be an int or a one-element int64 tensor, but got {type(key).__name__}")
 
 
@@ -65,7 +75,7 @@ def check_call(input: Any, p: Any, key: Any, generator: Any) -> None:
 
 def check_not_checkpointed() -> None:
     """For a draw from a private generator. Reentrant checkpointing shows only when it recomputes."""
-    if torch_private.in_checkpoint() or (torch_private.in_backward() and torch.is_grad_enabled()):
+    if in_checkpoint() or (torch_private.in_backward() and torch.is_grad_enabled()):
         raise RuntimeError(
             "checkpointing does not restore a private generator, so the recomputed mask would differ. "
             "Draw a key outside the checkpointed region and pass it as key="
@@ -84,10 +94,15 @@ def check_inplace(input: Any) -> None:
             )
 
 
-def distinct_dims(shared_dims: Any, rank: int) -> list[int]:
-    dims = [shared_dims] if isinstance(shared_dims, int) else shared_dims
+def shared_dims(shape: Sequence[int], named: Any, first: int | None) -> Sequence[int]:
+    """The dimensions that the caller `named`, or all from `first` on, of which two leave samples and channels."""
+    rank = len(shape)
+    if first is not None:
+        check_rank(shape, first if first == 2 else 0)
+        return list(range(first, rank))
+    dims = [named] if isinstance(named, int) else named
     if not isinstance(dims, Sequence) or not all(isinstance(dim, int) for dim in dims):
-        raise TypeError(f"shared_dims must be a sequence of ints, but got {shared_dims!r}")
+        raise TypeError(f"shared_dims must be a sequence of ints, but got {named!r}")
     if not all(-rank <= dim < rank for dim in dims):
         raise ValueError(f"shared_dims {tuple(dims)} is out of range for an input of {rank} dimensions")
     positive = [dim % rank for dim in dims]
@@ -96,28 +111,60 @@ def distinct_dims(shared_dims: Any, rank: int) -> list[int]:
     return positive
 
 
-def check_rank(input: torch.Tensor, least: int) -> None:
-    if input.dim() < least:
-        raise ValueError(f"input needs at least {least} dimensions, but has the shape {tuple(input.shape)}")
+def check_rank(shape: Sequence[int], least: int) -> None:
+    if len(shape) < least:
+        raise ValueError(f"input needs at least {least} dimensions, but has the shape {tuple(shape)}")
 
 
-def check_operand(name: str, tensor: Any, input: Any, *, per_column: bool) -> None:
-    """A fused op's optional tensor. Beside a 16-bit input it may be fp32, as under autocast."""
+def activation_named(name: Any) -> str:
+    """The ops' word for it."""
+    if name is None:
+        return ""
+    check_choice("activation", name, [*ACTIVATIONS, *ACTIVATION_ALIASES])
+    return ACTIVATION_ALIASES.get(name, name)
+
+
+def _check_operand(name: str, tensor: Any, input: Any, *, broadcasts: bool) -> None:
     if tensor is None:
         return
     check_floating(name, tensor)
-    shape = input.shape[-1:] if per_column else input.shape
-    if tensor.shape != shape:
-        raise ValueError(f"{name} must have the shape {tuple(shape)}, but has {tuple(tensor.shape)}")
-    if tensor.dtype != input.dtype and (tensor.dtype != torch.float32 or input.dtype == torch.float64):
+    sizes = zip(reversed(tensor.shape), reversed(input.shape), strict=False)
+    if broadcasts and not all(size == other or size == 1 or other == 1 for size, other in sizes):
+        raise ValueError(
+            f"{name} must have the shape {tuple(input.shape)} or broadcast with it, but has {tuple(tensor.shape)}"
+        )
+    if not broadcasts and tensor.shape != input.shape[-1:]:
+        raise ValueError(f"{name} must have the shape {tuple(input.shape[-1:])}, but has {tuple(tensor.shape)}")
+    # Only the residual has a say in the result's dtype.
+    if name != "residual" and tensor.dtype == torch.float64 and input.dtype != torch.float64:
         raise TypeError(f"{name} has dtype {tensor.dtype}, which does not go with input's {input.dtype}")
     if tensor.device != input.device:
         raise ValueError(f"{name} is on device {tensor.device}, but input is on {input.device}")
     if is_distributed(tensor):
         if not is_distributed(input) or tensor.device_mesh != input.device_mesh:
             raise ValueError(f"{name} is a DTensor, so input must be one on the same mesh")
-    elif is_distributed(input) and not per_column:
+    elif is_distributed(input) and (name == "residual" or tensor.shape != input.shape[-1:]):
         raise ValueError(f"input is a DTensor, so {name} must be one too")
+
+
+def check_fused(input: Any, bias: Any, residual: Any, activation: Any) -> None:
+    check_rank(input.shape, 1)
+    _check_operand("bias", bias, input, broadcasts=True)
+    _check_operand("residual", residual, input, broadcasts=True)
+    activation_named(activation)
+
+
+def check_norm(
+    input: Any, residual: Any, weight: Any, bias: Any, input_bias: Any, *, norm: Any, eps: Any, out_dtype: Any
+) -> None:
+    check_rank(input.shape, 1)
+    check_norm_settings(norm, eps, out_dtype)
+    for name, tensor in (("residual", residual), ("input_bias", input_bias)):
+        _check_operand(name, tensor, input, broadcasts=True)
+        if tensor is not None and tensor.dim() > 0 and input.shape[-1] == 1 and tensor.shape[-1] != 1:
+            raise ValueError(f"{name} of shape {tuple(tensor.shape)} would widen the rows that are normalised")
+    _check_operand("weight", weight, input, broadcasts=False)
+    _check_operand("bias", bias, input, broadcasts=False)
 
 
 def check_shape(shape: Any) -> None:
@@ -127,6 +174,9 @@ def check_shape(shape: Any) -> None:
         raise ValueError(f"shape must not have a negative size, but got {tuple(shape)}")
 
 
-def check_eps(eps: float) -> None:
+def check_norm_settings(norm: Any, eps: float, out_dtype: Any) -> None:
+    check_choice("norm", norm, NORMS)
     if not eps >= 0:
         raise ValueError(f"eps must not be negative, but got {eps}")
+    if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in FLOAT_TYPES):
+        raise TypeError(f"out_dtype must be a floating-point dtype of 16, 32 or 64 bits, but got {out_dtype}")

@@ -1,6 +1,5 @@
 """`gems_dropout::dropout`: every unfused dropout of the explicit door, and its own backward."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,38 +8,27 @@ import torch
 from gems_dropout.explicit.keep_mask import either, keep_for
 from gems_dropout.explicit.library import Operator
 from gems_dropout.explicit.slabs import slabs
-from gems_dropout.ops.alpha import SELU_SATURATION, Alpha, alpha_scale
-from gems_dropout.ops.scale import Scale
-from gems_dropout.runtime.device import is_served
+from gems_dropout.ops.elementwise import Alpha
+from gems_dropout.ops.portable_dropout import ALPHA, PortableDropout
 from gems_dropout.runtime.floats import arithmetic_type
+from gems_dropout.runtime.planned import launcher
 from gems_dropout.runtime.torch_private import applier, hidden_from_dynamo
-from gems_dropout.streams.portable import PortablePattern, inverse_keep, portable_mask
 
-# The op's `form`. Exported programs hold these words, so they stay as they are.
-INVERTED = "inverted"
-UNSCALED = "unscaled"
-ALPHA = "alpha"
-ALPHA_GRADIENT = "alpha_gradient"
+_launch = launcher("dropout", lambda draft, input, key, *settings: PortableDropout(*settings).plan(draft, input, key))
 
 
-@functools.lru_cache(maxsize=1024)
-def _arithmetic(form: str, p: float, dtype: torch.dtype) -> Scale | Alpha:
-    if p == 1 or form == INVERTED:
-        return Scale(inverse_keep(p))
-    if form == UNSCALED:
-        return Scale(1.0)
-    scale = alpha_scale(p)
-    if form == ALPHA_GRADIENT:
-        return Scale(scale)
-    if form != ALPHA:
-        raise ValueError(f"unknown form of dropout: {form!r}")
-    return Alpha(scale, SELU_SATURATION * scale * p, SELU_SATURATION * scale * (p - 1), arithmetic_type(dtype))
+def counted_as(form: str, shared_from: int | None) -> str:
+    """The aten op under whose name `stats()` reports such a call's rebuilt outputs."""
+    return "feature_" * (shared_from == 2) + "alpha_" * (form == ALPHA) + "dropout"
 
 
 def _formula(
     input: torch.Tensor, key: torch.Tensor, p: float, form: str, strides: Sequence[int], start: int
 ) -> torch.Tensor:
-    arithmetic, wide = _arithmetic(form, p, input.dtype), arithmetic_type(input.dtype)
+    arithmetic, wide = (
+        PortableDropout(p, form, tuple(strides), start).arithmetic(input.dtype),
+        arithmetic_type(input.dtype),
+    )
     keep = keep_for(input, key, p, strides, start)
     output = input.to(wide) * either(keep, arithmetic.scale, 0.0, wide)
     if isinstance(arithmetic, Alpha):
@@ -48,23 +36,18 @@ def _formula(
     return output.to(input.dtype)
 
 
-def fill(
-    output: torch.Tensor,
-    input: torch.Tensor,
-    key: torch.Tensor,
-    p: float,
-    form: str,
-    strides: Sequence[int],
-    start: int,
-) -> torch.Tensor:
-    """Compute the op into `output`, which may be `input`."""
-    if is_served(input):
-        mask = portable_mask(PortablePattern(tuple(strides), start), p, key)
-        return _arithmetic(form, p, input.dtype).apply(mask, output, input)
+def _fill(output: torch.Tensor, input: torch.Tensor, key: torch.Tensor, *settings: Any) -> torch.Tensor:
+    """By plain operations, into `output`, which may be `input`."""
+    p, form, strides, start = settings
     with torch.no_grad():
         for slab, first in slabs(input, strides, start):
             output[slab] = _formula(input[slab], key, p, form, strides, first)
     return output
+
+
+def _run(input: torch.Tensor, key: torch.Tensor, p: float, form: str, strides: Sequence[int], start: int) -> Any:
+    output = _launch(None, input, key, p, form, tuple(strides), start)
+    return _fill(torch.empty_like(input), input, key, p, form, strides, start) if output is None else output
 
 
 _IN_PLACE = None  # instead of a function that computes the op
@@ -78,20 +61,18 @@ class _Dropout(torch.autograd.Function):
         if compute is not _IN_PLACE:
             return compute(input, key, *settings)
         ctx.mark_dirty(input)
-        return fill(input, input, key, *settings)
+        return _fill(input, input, key, *settings)
 
     @staticmethod
     @hidden_from_dynamo
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        p, form, strides, start = ctx.settings
-        form = ALPHA_GRADIENT if form == ALPHA else form
-        return DROPOUT(grad, *ctx.saved_tensors, p, form, strides, start), None, None, None
+        return DROPOUT(grad, *ctx.saved_tensors, *PortableDropout(*ctx.settings).gradient()), None, None, None
 
 
 _apply = applier(_Dropout)
 DROPOUT = Operator(
     "dropout(Tensor input, Tensor key, float p, str form, SymInt[] strides, SymInt start) -> Tensor",
-    run=lambda input, *rest: fill(torch.empty_like(input), input, *rest),
+    run=_run,
     fake=lambda input, *rest: torch.empty_like(input),
     formula=_formula,
     differentiate=lambda compute, input, key, *settings: _apply(input, key, settings, compute),
@@ -99,8 +80,8 @@ DROPOUT = Operator(
 
 
 def drop_in_place(input: torch.Tensor, key: torch.Tensor, *settings: Any) -> torch.Tensor:
-    """For a plain eager call."""
+    """For a plain eager call on a device that has no kernels."""
     if input.requires_grad and torch.is_grad_enabled():
         return _apply(input, key, settings, _IN_PLACE)
     torch.autograd.graph.increment_version(input)
-    return fill(input, input, key, *settings)
+    return _fill(input, input, key, *settings)

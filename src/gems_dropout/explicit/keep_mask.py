@@ -10,10 +10,12 @@ import torch
 
 from gems_dropout.explicit.library import Operator
 from gems_dropout.explicit.slabs import slabs
-from gems_dropout.ops.elementwise import write_mask
-from gems_dropout.runtime.device import is_served
-from gems_dropout.streams.portable import PortablePattern, plain_keep, portable_mask
+from gems_dropout.ops.portable_dropout import plan_keep_mask
+from gems_dropout.rng.portable import PortablePattern, plain_keep
+from gems_dropout.runtime.planned import launcher
 from gems_dropout.tiling.strides import unshared
+
+_launch = launcher("keep_mask", plan_keep_mask)
 
 
 def _fake(key: torch.Tensor, shape: Sequence[int], *_: Any) -> torch.Tensor:
@@ -21,11 +23,11 @@ def _fake(key: torch.Tensor, shape: Sequence[int], *_: Any) -> torch.Tensor:
 
 
 def _run(key: torch.Tensor, shape: Sequence[int], p: float, strides: Sequence[int], start: int) -> torch.Tensor:
+    if p == 1 or 0 in shape:
+        return _fake(key, shape).zero_()
+    if (mask := _launch(None, key, tuple(shape), p, tuple(strides), start)) is not None:
+        return mask
     mask = _fake(key, shape)
-    if p == 1 or mask.numel() == 0:
-        return mask.zero_()
-    if is_served(key):
-        return write_mask(portable_mask(PortablePattern(tuple(strides), start), p, key), mask)
     for slab, first in slabs(mask, strides, start):
         mask[slab] = plain_keep(mask[slab].shape, PortablePattern(tuple(strides), first), p, key)
     return mask

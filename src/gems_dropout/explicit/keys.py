@@ -1,17 +1,12 @@
 """Makes the one-element int64 tensor that decides a mask."""
 
+import operator
+
 import torch
 
 from gems_dropout.explicit.library import Operator
 
 Key = int | torch.Tensor
-
-
-def draw_key(device: torch.device, generator: torch.Generator | None) -> torch.Tensor:
-    """`randint` is an op that compilers never merge, graphs replay afresh, and `vmap` has a rule for."""
-    if generator is None:
-        return torch.randint(-(2**63), 2**63 - 1, (1,), device=device)
-    return torch.randint(-(2**63), 2**63 - 1, (1,), device=generator.device, generator=generator).to(device)
 
 
 def _from_halves(high: int, low: int, device: torch.device) -> torch.Tensor:
@@ -30,5 +25,7 @@ KEY_FROM_INT = Operator(
 def key_tensor(key: Key, device: torch.device) -> torch.Tensor:
     if isinstance(key, torch.Tensor):
         return key
+    if not isinstance(key, int | torch.SymInt):
+        key = operator.index(key)
     make = KEY_FROM_INT.op if torch.compiler.is_compiling() or isinstance(key, torch.SymInt) else _from_halves
     return make(key // 2**32 % 2**32, key % 2**32, device)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gems_dropout.explicit.partitioner import always_save_keys
 from gems_dropout.runtime import torch_private
 
 _library = torch.library.Library("gems_dropout", "DEF")
@@ -41,10 +42,10 @@ class Operator:
     ) -> None:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.op = getattr(torch.ops.gems_dropout, name).default
-        self._run, self._formula = run, formula
+        self._run, self._fake, self._formula = run, fake, formula
         self._differentiate = differentiate or self._through_formula
         _library.impl(name, self._backend_kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(self.op, fake, lib=_library)
+        torch.library.register_fake(self.op, self._fake_kernel, lib=_library)
         if formula:
             _library.impl(name, self._autograd_kernel, "Autograd")
             _library.impl(name, formula, "FuncTorchBatched")
@@ -66,6 +67,10 @@ class Operator:
     def _below_autograd(self, *arguments: Any) -> Any:
         with torch_private.below_autograd():
             return self.op(*arguments)
+
+    def _fake_kernel(self, *arguments: Any) -> Any:
+        always_save_keys()
+        return self._fake(*arguments)
 
     @torch_private.hidden_from_dynamo
     def _backend_kernel(self, *arguments: Any) -> Any:

@@ -6,16 +6,18 @@ from typing import Any
 import torch
 
 from gems_dropout.explicit.keep_mask import either, keep_for
-from gems_dropout.ops.rowwise import Optional, RowMask
+from gems_dropout.explicit.operands import Optional
+from gems_dropout.rng.portable import inverse_keep
 from gems_dropout.runtime.floats import arithmetic_type
-from gems_dropout.streams.portable import PortablePattern, inverse_keep
 
 # The arguments with which each fused op's schema ends. Without a key nothing is dropped.
 MASK_SCHEMA = "Tensor? key, float p, SymInt[] strides, SymInt start"
 
+Placement = tuple[float, Any, int]  # the last three of those
 
-def row_mask(key: Optional, p: float, strides: Sequence[int], start: int) -> RowMask:
-    return RowMask(key, p, PortablePattern(tuple(strides), start))
+
+def packed(tensor: Optional) -> Optional:
+    return None if tensor is None else tensor.contiguous()
 
 
 def dropped(value: torch.Tensor, key: Optional, p: float, strides: Sequence[int], start: int) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gems_dropout.explicit.agreement import draw_agreed_key
-from gems_dropout.explicit.keys import draw_key
+from gems_dropout.rng.keys import random_key
 from gems_dropout.tiling.strides import dense_strides, memory_order, row_major
 
 
@@ -24,7 +24,7 @@ class Whole:
         return 0
 
     def draw_key(self, generator: torch.Generator | None) -> torch.Tensor:
-        return draw_key(self.input.device, generator)
+        return random_key(self.input.device, generator)
 
     def local(self, tensor: Any) -> Any:
         return tensor

@@ -1,11 +1,11 @@
 """Plain launchers with aten's signatures and no autograd."""
 
-from gems_dropout.ops._fused_dropout import _fused_dropout
-from gems_dropout.ops._masked_scale import _masked_scale
 from gems_dropout.ops.alpha_dropout import alpha_dropout, alpha_dropout_
 from gems_dropout.ops.dropout_ import dropout_
 from gems_dropout.ops.feature_alpha_dropout import feature_alpha_dropout, feature_alpha_dropout_
 from gems_dropout.ops.feature_dropout import feature_dropout, feature_dropout_
+from gems_dropout.ops.legacy_dropout import _fused_dropout
+from gems_dropout.ops.legacy_masked_scale import _masked_scale
 from gems_dropout.ops.native_dropout import dropout
 from gems_dropout.ops.native_dropout_backward import native_dropout_backward
 

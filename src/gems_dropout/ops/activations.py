@@ -1,92 +1,15 @@
-"""The activations of `fused_dropout` and their derivatives, in Triton and in plain operations."""
+"""The activations of `fused_dropout` and their derivatives, in plain operations."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 
-from gems_dropout.runtime.floats import quotient
-
-LEAK = tl.constexpr(0.01)
-STAR_SCALE = tl.constexpr(0.8944)
-STAR_SHIFT = tl.constexpr(-0.4472)
-SMELU_BETA = tl.constexpr(2.0)
-SQRT_HALF = tl.constexpr(0.7071067811865476)
-NORMAL_PEAK = tl.constexpr(0.3989422804014327)
-LOG2_E = tl.constexpr(1.4426950408889634)
-# The tanh form of GELU is x * sigmoid(x * (TANH_LINEAR + TANH_CUBIC * x^2)).
-TANH_LINEAR = tl.constexpr(1.5957691216057308)
-TANH_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
-
-
-@triton.jit
-def _normal_cdf(x: tl.tensor, HALF_PRECISION: tl.constexpr) -> tl.tensor:
-    if HALF_PRECISION:
-        # A minimax fit of log2(cdf(-|x|)), in a third of erf's instructions. The cdf is off by under 2e-5.
-        size = tl.abs(x)
-        exponent = (-0.0003885093 * size + 0.00645893) * size - 0.05028261
-        exponent = (exponent * size - 0.4614143) * size - 1.150461
-        tail = tl.exp2(exponent * size - 1)
-        cdf = tl.where(x > 0, 1 - tail, tail)
-    else:
-        cdf = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
-    return cdf
-
-
-@triton.jit
-def _over_one_plus_exp(numerator: tl.tensor, x: tl.tensor, HALF_PRECISION: tl.constexpr) -> tl.tensor:
-    """`numerator * sigmoid(x)`."""
-    if HALF_PRECISION:
-        result = numerator / (1 + tl.exp2(x * -LOG2_E))
-    else:
-        result = quotient(numerator, 1 + tl.exp(-x))
-    return result
-
-
-@triton.jit
-def activate(x: tl.tensor, NAME: tl.constexpr, HALF_PRECISION: tl.constexpr) -> tuple:
-    """The value and the slope. The compiler drops whichever of them a kernel leaves unused."""
-    one = tl.full(x.shape, 1, x.dtype)
-    positive = tl.where(x <= 0, 0, x)  # NaN stays NaN.
-    if NAME == "relu":
-        value, slope = positive, tl.where(x <= 0, 0, one)
-    elif NAME == "leaky_relu":
-        slope = tl.where(x > 0, one, one * LEAK)
-        value = x * slope
-    elif NAME == "squared_relu":
-        value, slope = positive * positive, 2 * positive
-    elif NAME == "star_relu":
-        value, slope = positive * positive * STAR_SCALE + STAR_SHIFT, positive * (2 * STAR_SCALE)
-    elif NAME == "smelu":
-        slope = tl.where(x <= -SMELU_BETA, 0, tl.where(x >= SMELU_BETA, one, (x + SMELU_BETA) * (0.5 / SMELU_BETA)))
-        value = tl.where(x >= SMELU_BETA, x, slope * slope * SMELU_BETA)
-    elif NAME == "gelu":
-        cdf = _normal_cdf(x, HALF_PRECISION)
-        value, slope = x * cdf, cdf + x * NORMAL_PEAK * tl.exp2(x * x * (-0.5 * LOG2_E))
-    else:
-        if NAME == "silu":
-            inner, inner_slope = x, one
-        else:
-            inner, inner_slope = (x * (x * x * TANH_CUBIC + TANH_LINEAR), x * x * (3 * TANH_CUBIC) + TANH_LINEAR)
-        gate = _over_one_plus_exp(one, inner, HALF_PRECISION)
-        value, slope = _over_one_plus_exp(x, inner, HALF_PRECISION), gate * (1 + x * (1 - gate) * inner_slope)
-    return value, slope
-
-
-class PlainActivation(NamedTuple):
-    value: Callable[[torch.Tensor], torch.Tensor]
-    slope: Callable[[torch.Tensor], torch.Tensor]  # itself differentiable, for double backward
+from gems_dropout.ops import activation_constants as constants
 
 
 def _smelu_slope(x: torch.Tensor) -> torch.Tensor:
-    return ((x + SMELU_BETA.value) / (2 * SMELU_BETA.value)).clamp(0, 1)
-
-
-def _smelu(x: torch.Tensor) -> torch.Tensor:
-    return torch.where(x >= SMELU_BETA.value, x, _smelu_slope(x).square() * SMELU_BETA.value)
+    return ((x + constants.SMELU_BETA) / (2 * constants.SMELU_BETA)).clamp(0, 1)
 
 
 def _silu_slope(x: torch.Tensor) -> torch.Tensor:
@@ -94,24 +17,36 @@ def _silu_slope(x: torch.Tensor) -> torch.Tensor:
     return gate * (1 + x * (1 - gate))
 
 
-def _gelu(approximate: str) -> PlainActivation:
-    return PlainActivation(
-        lambda x: F.gelu(x, approximate=approximate),
-        lambda x: torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate=approximate),
-    )
+def activated(x: torch.Tensor, name: str) -> torch.Tensor:
+    """An empty name means none. TorchScript compiles this, so it is no table."""
+    if name == "relu":
+        return F.relu(x)
+    if name == "leaky_relu":
+        return F.leaky_relu(x, constants.LEAK)
+    if name == "gelu" or name == "gelu_tanh":
+        return F.gelu(x, approximate="none" if name == "gelu" else "tanh")
+    if name == "silu":
+        return F.silu(x)
+    if name == "squared_relu":
+        return x.relu().square()
+    if name == "star_relu":
+        return x.relu().square() * constants.STAR_SCALE + constants.STAR_SHIFT
+    if name == "smelu":
+        return torch.where(x >= constants.SMELU_BETA, x, _smelu_slope(x).square() * constants.SMELU_BETA)
+    if name != "":
+        raise ValueError(f"unknown activation: {name}")
+    return x
 
 
-ACTIVATIONS = {
-    "relu": PlainActivation(F.relu, lambda x: torch.ones_like(x).masked_fill(x <= 0, 0)),
-    "leaky_relu": PlainActivation(
-        lambda x: F.leaky_relu(x, LEAK.value), lambda x: torch.full_like(x, LEAK.value).masked_fill(x > 0, 1)
-    ),
-    "gelu": _gelu("none"),
-    "gelu_tanh": _gelu("tanh"),
-    "silu": PlainActivation(F.silu, _silu_slope),
-    "squared_relu": PlainActivation(lambda x: x.relu().square(), lambda x: 2 * x.relu()),
-    "star_relu": PlainActivation(
-        lambda x: x.relu().square() * STAR_SCALE.value + STAR_SHIFT.value, lambda x: x.relu() * (2 * STAR_SCALE.value)
-    ),
-    "smelu": PlainActivation(_smelu, _smelu_slope),
+# Each is itself differentiable, for double backward.
+SLOPES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": lambda x: torch.ones_like(x).masked_fill(x <= 0, 0),
+    "leaky_relu": lambda x: torch.full_like(x, constants.LEAK).masked_fill(x > 0, 1),
+    "gelu": lambda x: torch.ops.aten.gelu_backward(torch.ones_like(x), x),
+    "gelu_tanh": lambda x: torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate="tanh"),
+    "silu": _silu_slope,
+    "squared_relu": lambda x: 2 * x.relu(),
+    "star_relu": lambda x: x.relu() * (2 * constants.STAR_SCALE),
+    "smelu": _smelu_slope,
 }
+ACTIVATIONS = tuple(SLOPES)

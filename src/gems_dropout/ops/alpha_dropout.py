@@ -1,12 +1,19 @@
 """`aten::alpha_dropout` and its in-place form."""
 
 import functools
+import math
 
 import torch
 
-from gems_dropout.ops.alpha import SELU_SATURATION, Alpha, alpha_scale
+from gems_dropout.ops.elementwise import Alpha
 from gems_dropout.ops.noise import NoiseOp, per_element
 from gems_dropout.runtime.floats import arithmetic_type, rounded
+
+SELU_SATURATION = 1.7580993408473766
+
+
+def alpha_scale(p: float) -> float:
+    return 1 / math.sqrt((SELU_SATURATION * SELU_SATURATION * p + 1) * (1 - p))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -18,7 +25,7 @@ def rounded_alpha(p: float, dtype: torch.dtype) -> Alpha:
     return Alpha(rounded(scale, dtype), rounded(lift, dtype), rounded(floor + lift, dtype), dtype)
 
 
-ALPHA_DROPOUT = NoiseOp(per_element, rounded_alpha)
+ALPHA_DROPOUT = NoiseOp("alpha_dropout", per_element, rounded_alpha)
 
 
 def alpha_dropout(input: torch.Tensor, p: float, train: bool = True) -> torch.Tensor:

@@ -2,8 +2,8 @@
 
 import torch
 
-from gems_dropout.runtime.device import DEVICE_TYPE, is_served
 from gems_dropout.runtime.floats import FLOAT_TYPES
+from gems_dropout.runtime.targets import target
 from gems_dropout.runtime.torch_private import is_plain_tensor
 from gems_dropout.tiling.strides import may_overlap
 
@@ -14,9 +14,9 @@ def check_probability(p: float) -> None:
 
 
 def check_memory(name: str, tensor: torch.Tensor) -> None:
-    if not is_served(tensor):
+    if not target.serves(tensor):
         raise RuntimeError(
-            f"{name} is on {tensor.device}, but the kernels run on {DEVICE_TYPE} tensors here "
+            f"{name} is on {tensor.device}, but the kernels run on {target.device_type} tensors here "
             "(TRITON_INTERPRET=1 selects the CPU)"
         )
     if not is_plain_tensor(tensor):

@@ -4,8 +4,8 @@ import functools
 
 import torch
 
+from gems_dropout.ops.elementwise import Scale
 from gems_dropout.ops.noise import NoiseOp, per_element
-from gems_dropout.ops.scale import Scale
 from gems_dropout.runtime.floats import rounded
 
 
@@ -14,7 +14,7 @@ def rounded_scale(p: float, dtype: torch.dtype) -> Scale:
     return Scale(rounded(1 / (1 - p), dtype))
 
 
-INPLACE_DROPOUT = NoiseOp(per_element, rounded_scale)
+INPLACE_DROPOUT = NoiseOp("dropout_", per_element, rounded_scale)
 
 
 def dropout_(input: torch.Tensor, p: float, train: bool = True) -> torch.Tensor:

@@ -1,74 +1,80 @@
-"""Launches an elementwise kernel along the walk that suits its mask and its tensors.
+"""Adds an elementwise kernel to a plan, along the walk that suits its mask and its tensors.
 
-Such a kernel takes `(output_ptr, ..., source_ptr, state, scalars..., route, output_layout, input_layout)`.
+Such a kernel takes `(tensors..., its own arguments..., state, route, each tensor's layout...)`.
 """
 
-import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
-from gems_dropout.runtime.launch import ALIGNMENT, Launch
-from gems_dropout.streams.mask import Mask, Pattern, State
-from gems_dropout.streams.stored import StoredPattern, stored_mask
+from gems_dropout.ops.kernels.alpha import alpha_dropout_kernel
+from gems_dropout.ops.kernels.mask import dropout_mask_kernel
+from gems_dropout.ops.kernels.scale import dropout_scale_kernel
+from gems_dropout.rng.mask import Mask
+from gems_dropout.rng.stored import StoredPattern, stored_mask
+from gems_dropout.runtime.compiling import TRITON_TYPES, constant
+from gems_dropout.runtime.plan import ALIGNMENT, Draft, Launch, TensorSpec
 from gems_dropout.tiling.indexing import index_type
-from gems_dropout.tiling.strides import Ints, extent, memory_order, runs_of, unshared
-from gems_dropout.tiling.vectors import MAX_WIDTH, Layout, Route, Space, layout, store
+from gems_dropout.tiling.strides import extent, memory_order, preserved_strides, row_major, runs_of, unshared
+from gems_dropout.tiling.vectors import MAX_WIDTH, Space, layout
 
 
-@functools.lru_cache(maxsize=4096, typed=True)  # Patterns of different streams may be equal as tuples.
-def _plan(
-    kernel: Any, pattern: Pattern, shape: Ints, itemsize: int, strides: tuple[Ints, ...], constants: tuple
-) -> Launch | None:
-    """The launch, or None where a table of the mask is cheaper than drawing it again for each repeat."""
-    count, order = math.prod(shape), memory_order(strides[0])
-    width = math.gcd(min(ALIGNMENT // itemsize, MAX_WIDTH), count)
-    runs = runs_of(shape, pattern.strides, order)
-    one_draw_per_vector = runs[0].stride == 0 and runs[0].size % width == 0
-    if any(run.stride == 0 for run in runs) and not one_draw_per_vector and type(pattern) is not StoredPattern:
-        return None
-    reach = [count, pattern.start + extent(shape, pattern.strides), *(extent(shape, each) for each in strides)]
-    walk = pattern.walk(Space(shape, order, width, index_type(*reach)))
-    layouts = [layout(shape, each, walk.order, walk.width) for each in strides]
-    geometry = (walk.route, *layouts, *map(tl.constexpr, constants))
-    return Launch(kernel, walk.grid, geometry)
+def empty_like(draft: Draft, tensor: TensorSpec, dtype: torch.dtype | None = None) -> TensorSpec:
+    return draft.empty(dtype or tensor.dtype, tensor.shape, preserved_strides(tensor.shape, tensor.strides))
 
 
-def run(
-    kernel: Any,
-    mask: Mask,
-    output: torch.Tensor,
-    input: torch.Tensor,
-    scalars: tuple[float, ...],
-    *,
-    extra: tuple[torch.Tensor, ...] = (),
-    constants: tuple = (),
-) -> torch.Tensor:
-    """Fill `output` from `input`, which may be the same tensor. `extra` outputs are laid out like `output`."""
-    shape = output.shape
-    if 0 in shape:
-        return output
-    launch = _plan(kernel, mask.pattern, shape, output.element_size(), (output.stride(), input.stride()), constants)
-    if launch is None:
-        sizes = unshared(shape, mask.pattern.strides)
-        table = write_mask(mask, torch.empty(sizes, dtype=torch.bool, device=output.device))
-        return run(kernel, stored_mask(table, shape), output, input, scalars, extra=extra, constants=constants)
-    launch((output, *extra, input, mask.source), (mask.state, *scalars))
-    return output
+def _redraws_within_vectors(mask: Mask, space: Space) -> bool:
+    """Whether a table of the mask is cheaper than drawing it again for each repeat."""
+    if 0 not in mask.pattern.strides or type(mask.pattern) is StoredPattern:
+        return False
+    runs = runs_of(space.shape, mask.pattern.strides, space.order)
+    one_draw_per_vector = runs[0].stride == 0 and runs[0].size % space.width == 0
+    return any(run.stride == 0 for run in runs) and not one_draw_per_vector
 
 
-@triton.jit
-def mask_kernel(output_ptr: tl.tensor, source_ptr: tl.tensor, state: State, route: Route, place: Layout) -> None:
-    store(output_ptr, route.tile(route.geometry), place, route.keep(source_ptr, state, route.geometry))
+def launch(draft: Draft, kernel: Any, mask: Mask, tensors: tuple[TensorSpec, ...], *own_arguments: Any) -> None:
+    """`tensors` are the output and, if there is one, the input, which may be the same."""
+    output, pattern = tensors[0], mask.pattern
+    shape, count = output.shape, output.numel
+    if not count:
+        return
+    distinct = {each.strides for each in tensors}
+    reach = index_type(count, pattern.start + extent(shape, pattern.strides), *[extent(shape, s) for s in distinct])
+    width = math.gcd(min(ALIGNMENT // output.dtype.itemsize, MAX_WIDTH), count)
+    space = Space(shape, memory_order(output.strides), width, reach, draft.chip.interpreted, count)
+    if _redraws_within_vectors(mask, space):
+        sizes = unshared(shape, pattern.strides)
+        mask = stored_mask(write_mask(draft, mask, draft.empty(torch.bool, sizes, row_major(sizes))), shape)
+    walk = mask.pattern.walk(space)
+    layouts = {strides: layout(shape, strides, walk.order, walk.width) for strides in distinct}
+    arguments = (*tensors, *own_arguments, mask.state, walk.route, *[layouts[each.strides] for each in tensors])
+    draft.launches.append(Launch(kernel, walk.grid, arguments))
 
 
-def write_mask(mask: Mask, output: torch.Tensor) -> torch.Tensor:
-    """Write the mask itself into a bool tensor, which has size 1 along any shared dimension."""
-    launch = _plan(mask_kernel, mask.pattern, output.shape, 1, (output.stride(),), ())
-    if launch is None:
+def write_mask(draft: Draft, mask: Mask, output: TensorSpec) -> TensorSpec:
+    """The mask itself, into a bool tensor that has size 1 along any shared dimension."""
+    if unshared(output.shape, mask.pattern.strides) != output.shape:
         raise ValueError(f"a mask of shape {tuple(output.shape)} must have size 1 along its shared dimensions")
-    launch((output, mask.source), (mask.state,))
+    launch(draft, dropout_mask_kernel, mask, (output,))
     return output
+
+
+class Scale(NamedTuple):
+    scale: float
+
+    def apply(self, draft: Draft, mask: Mask, output: TensorSpec, input: TensorSpec) -> TensorSpec:
+        launch(draft, dropout_scale_kernel, mask, (output, input), self.scale)
+        return output
+
+
+class Alpha(NamedTuple):
+    scale: float
+    kept_shift: float
+    dropped_shift: float
+    product_type: torch.dtype  # Stock rounds the product to the tensor's dtype before it adds the shift.
+
+    def apply(self, draft: Draft, mask: Mask, output: TensorSpec, input: TensorSpec) -> TensorSpec:
+        scalars = self.scale, self.kept_shift, self.dropped_shift
+        launch(draft, alpha_dropout_kernel, mask, (output, input), *scalars, constant(TRITON_TYPES[self.product_type]))
+        return output

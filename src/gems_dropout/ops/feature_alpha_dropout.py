@@ -6,7 +6,7 @@ from gems_dropout.ops.alpha_dropout import rounded_alpha
 from gems_dropout.ops.feature_dropout import per_channel
 from gems_dropout.ops.noise import NoiseOp
 
-FEATURE_ALPHA_DROPOUT = NoiseOp(per_channel, rounded_alpha)
+FEATURE_ALPHA_DROPOUT = NoiseOp("feature_alpha_dropout", per_channel, rounded_alpha)
 
 
 def feature_alpha_dropout(input: torch.Tensor, p: float, train: bool = True) -> torch.Tensor:

@@ -4,18 +4,19 @@ import torch
 
 from gems_dropout.ops.dropout_ import rounded_scale
 from gems_dropout.ops.noise import NoiseOp
+from gems_dropout.runtime.plan import TensorSpec
 from gems_dropout.tiling.strides import Ints
 
 
-def per_channel(input: torch.Tensor) -> tuple[Ints, Ints]:
-    if input.dim() < 2:
+def per_channel(input: TensorSpec) -> tuple[Ints, Ints]:
+    if len(input.shape) < 2:
         raise RuntimeError("Feature dropout requires at least 2 dimensions in the input")
     samples, channels, *spatial = input.shape
     ones = (1,) * len(spatial)
     return (samples, channels, *ones), (channels, 1, *ones)
 
 
-FEATURE_DROPOUT = NoiseOp(per_channel, rounded_scale)
+FEATURE_DROPOUT = NoiseOp("feature_dropout", per_channel, rounded_scale)
 
 
 def feature_dropout(input: torch.Tensor, p: float, train: bool = True) -> torch.Tensor:

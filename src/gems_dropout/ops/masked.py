@@ -1,38 +1,27 @@
-"""Scales a tensor by a stored mask: the backward of the two ops that return one."""
+"""What the ops share that scale a tensor by a stored mask."""
 
 import torch
-import triton
-import triton.language as tl
 
 from gems_dropout.ops import elementwise
 from gems_dropout.ops.arguments import broadcasts, check_input, check_memory
-from gems_dropout.streams.mask import State
-from gems_dropout.streams.stored import stored_mask
+from gems_dropout.ops.kernels.masked import dropout_masked_scale_kernel
+from gems_dropout.rng.stored import stored_mask
+from gems_dropout.runtime.plan import Draft, Plan, TensorSpec
+from gems_dropout.runtime.planned import launcher
 from gems_dropout.tiling.strides import suggested_strides
-from gems_dropout.tiling.vectors import Layout, Route, load, store
 
 
-@triton.jit
-def masked_scale_kernel(
-    output_ptr: tl.tensor,
-    input_ptr: tl.tensor,
-    mask_ptr: tl.tensor,
-    state: State,
-    scale: tl.tensor,
-    route: Route,
-    output_layout: Layout,
-    input_layout: Layout,
-) -> None:
-    tile = route.tile(route.geometry)
-    value = load(input_ptr, tile, input_layout)
-    mask = route.keep(mask_ptr, state, route.geometry)
-    # Stock multiplies by the byte itself, and a uint8 mask may hold more than 1.
-    store(output_ptr, tile, output_layout, mask.to(value.dtype) * value * tl.full((), scale, value.dtype))
+def scale_by_stored(draft: Draft, mask: TensorSpec, output: TensorSpec, input: TensorSpec, scale: float) -> TensorSpec:
+    elementwise.launch(draft, dropout_masked_scale_kernel, stored_mask(mask, input.shape), (output, input), scale)
+    return output
 
 
-def scale_by_mask(input: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
-    output = input.new_empty_strided(input.shape, suggested_strides(input.shape, input.stride()))
-    return elementwise.run(masked_scale_kernel, stored_mask(mask, input.shape), output, input, (float(scale),))
+def plan_masked_scale(draft: Draft, input: TensorSpec, mask: TensorSpec, scale: float) -> Plan:
+    output = draft.empty(input.dtype, input.shape, suggested_strides(input.shape, input.strides))
+    return draft.finish(scale_by_stored(draft, mask, output, input, scale))
+
+
+scale_by_mask = launcher("masked_scale", plan_masked_scale)
 
 
 def check_operands(name: str, input: torch.Tensor, mask: torch.Tensor) -> None:

@@ -1,50 +1,43 @@
 """`aten::native_dropout`, which returns its mask."""
 
+import functools
+
 import torch
-import triton
-import triton.language as tl
 
 from gems_dropout.ops import elementwise
 from gems_dropout.ops.arguments import check_input, check_probability
-from gems_dropout.ops.dropout import forward_scale
-from gems_dropout.runtime.floats import choose
-from gems_dropout.streams.mask import State
-from gems_dropout.streams.stock import Revision, draw_fused
-from gems_dropout.tiling.vectors import Layout, Route, load, store
+from gems_dropout.ops.kernels.native_dropout import native_dropout_kernel
+from gems_dropout.rng.stock import Revision, draw_fused
+from gems_dropout.runtime.floats import arithmetic_type, rounded
+from gems_dropout.runtime.plan import Draft, Plan, TensorSpec
+from gems_dropout.runtime.planned import launcher
 
 
-@triton.jit
-def native_dropout_kernel(
-    output_ptr: tl.tensor,
-    mask_ptr: tl.tensor,
-    input_ptr: tl.tensor,
-    source_ptr: tl.tensor,
-    state: State,
-    scale: tl.tensor,
-    route: Route,
-    output_layout: Layout,
-    input_layout: Layout,
-) -> None:
-    tile = route.tile(route.geometry)
-    value = load(input_ptr, tile, input_layout)
-    keep = route.keep(source_ptr, state, route.geometry)
-    store(output_ptr, tile, output_layout, value * choose(keep, scale, 0.0, value.dtype))
-    store(mask_ptr, tile, output_layout, keep)
+@functools.lru_cache(maxsize=1024)
+def forward_scale(keep_probability: float, dtype: torch.dtype) -> float:
+    """Stock's forward rounds the probability before it divides, and its backward does not."""
+    return 1 / rounded(keep_probability, arithmetic_type(dtype))
 
 
-def draw_with_mask(
-    input: torch.Tensor,
+def plan_with_mask(
+    draft: Draft,
+    input: TensorSpec,
     keep_probability: float,
     mask_type: torch.dtype,
-    revision: Revision,
-    generator: torch.Generator | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    output, mask = torch.empty_like(input), torch.empty_like(input, dtype=mask_type)
-    if input.numel():
-        drawn = draw_fused(input, keep_probability, revision, generator)
-        scale = forward_scale(keep_probability, input.dtype)
-        elementwise.run(native_dropout_kernel, drawn, output, input, (scale,), extra=(mask,))
-    return output, mask
+    revision: Revision = Revision.BLOCK_PER_VISIT,
+) -> Plan:
+    output = elementwise.empty_like(draft, input)
+    mask = draft.empty(mask_type, output.shape, output.strides)
+    if input.numel:
+        drawn, scale = (
+            draw_fused(draft, input, keep_probability, revision),
+            forward_scale(keep_probability, input.dtype),
+        )
+        elementwise.launch(draft, native_dropout_kernel, drawn, (output, input), mask, scale)
+    return draft.finish(output, mask)
+
+
+draw_with_mask = launcher("native_dropout", plan_with_mask)
 
 
 def dropout(input: torch.Tensor, p: float, train: bool | None = True) -> tuple[torch.Tensor, torch.Tensor]:
@@ -55,4 +48,4 @@ def dropout(input: torch.Tensor, p: float, train: bool | None = True) -> tuple[t
         return input.detach().clone(), torch.ones_like(input, dtype=torch.bool)
     if p == 1:
         return torch.zeros_like(input), torch.zeros_like(input, dtype=torch.bool)
-    return draw_with_mask(input, 1.0 - p, torch.bool, Revision.BLOCK_PER_VISIT)
+    return draw_with_mask(None, input, float(1.0 - p), torch.bool)

@@ -10,4 +10,4 @@ def native_dropout_backward(grad_output: torch.Tensor, mask: torch.Tensor, scale
     check_operands("grad_output", grad_output, mask)
     if mask.dtype != torch.bool:
         raise RuntimeError(f"Mask should be Bool Scalar Type, but got {mask.dtype}")
-    return scale_by_mask(grad_output, mask, scale)
+    return scale_by_mask(None, grad_output, mask, float(scale))

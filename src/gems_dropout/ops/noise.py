@@ -1,4 +1,4 @@
-"""What the ops share that stock computes by filling a noise tensor. Here that tensor is never made."""
+"""What the ops share that stock computes by filling a noise tensor. Outside a checkpoint, that is never made here."""
 
 import math
 from collections.abc import Callable
@@ -6,68 +6,74 @@ from typing import NamedTuple
 
 import torch
 
-from gems_dropout.ops.alpha import Alpha
+from gems_dropout.ops import elementwise
 from gems_dropout.ops.arguments import check_input, check_probability, check_writable
-from gems_dropout.ops.elementwise import write_mask
-from gems_dropout.ops.scale import Scale
-from gems_dropout.runtime.torch_private import modes_suspended
-from gems_dropout.streams.mask import Mask
-from gems_dropout.streams.stock import MAX_NOISE_BYTES, draw_noise
+from gems_dropout.ops.elementwise import Alpha, Scale
+from gems_dropout.ops.kernels.mask import dropout_noise_kernel
+from gems_dropout.ops.redrawn import Keeps, plan_redrawn, saving
+from gems_dropout.rng.mask import Mask
+from gems_dropout.rng.stock import MAX_NOISE_BYTES, draw_noise
+from gems_dropout.runtime.compiling import TRITON_TYPES, constant
+from gems_dropout.runtime.floats import arithmetic_type
+from gems_dropout.runtime.plan import Draft, Plan, TensorSpec
+from gems_dropout.runtime.planned import launcher
 from gems_dropout.tiling.strides import Ints, preserved_strides, product_strides
 
 
-def per_element(input: torch.Tensor) -> tuple[Ints, Ints]:
-    return input.shape, preserved_strides(input.shape, input.stride())
+def per_element(input: TensorSpec) -> tuple[Ints, Ints]:
+    return input.shape, preserved_strides(input.shape, input.strides)
 
 
-class NoiseCall(NamedTuple):
-    """All that one call keeps for its backward. `shape` and `strides` are those of stock's noise."""
-
-    mask: Mask
-    arithmetic: Scale | Alpha
+class _StocksNoise(NamedTuple):
+    dtype: torch.dtype
     shape: Ints
     strides: Ints
+    scale: float
+    missing_scale: float = 1.0
 
-    def bytes_stock_saves(self, input: torch.Tensor) -> int:
-        return math.prod(self.shape) * input.element_size()
+    def write(self, draft: Draft, mask: Mask) -> TensorSpec:
+        noise, arithmetic = draft.empty(self.dtype, self.shape, self.strides), TRITON_TYPES[arithmetic_type(self.dtype)]
+        elementwise.launch(draft, dropout_noise_kernel, mask, (noise,), self.scale, constant(arithmetic))
+        return noise
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self.forward_into(self._empty_product(input), input)
+    def gradient_strides(self, grad: TensorSpec) -> Ints:
+        return product_strides(grad.shape, grad.strides, self.shape, self.strides)
 
-    def forward_into(self, output: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
-        return self.arithmetic.apply(self.mask, output, input)
-
-    def backward(self, grad: torch.Tensor) -> torch.Tensor:
-        return Scale(self.arithmetic.scale).apply(self.mask, self._empty_product(grad), grad)
-
-    def backward_as_stock(self, grad: torch.Tensor) -> torch.Tensor:
-        """Rebuild the noise that stock saves and multiply by it, which suits any gradient."""
-        dtype, device = grad.dtype, grad.device
-        with modes_suspended():
-            keep = write_mask(self.mask, torch.empty_strided(self.shape, self.strides, dtype=torch.bool, device=device))
-            noise = torch.zeros_like(keep, dtype=dtype).masked_fill_(keep, self.arithmetic.scale)
-        return grad * noise
-
-    def _empty_product(self, tensor: torch.Tensor) -> torch.Tensor:
-        shape = tensor.shape
-        return tensor.new_empty_strided(shape, product_strides(shape, tensor.stride(), self.shape, self.strides))
+    def derivative(self, grad: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+        return grad * saved
 
 
-class NoiseOp(NamedTuple):
+class NoiseOp:
     """One op, as the layout of its noise and the arithmetic that applies it."""
 
-    noise_layout: Callable[[torch.Tensor], tuple[Ints, Ints]]
-    arithmetic: Callable[[float, torch.dtype], Scale | Alpha]
+    def __init__(
+        self,
+        name: str,
+        noise_layout: Callable[[TensorSpec], tuple[Ints, Ints]],
+        arithmetic: Callable[[float, torch.dtype], Scale | Alpha],
+    ) -> None:
+        self._noise_layout, self._arithmetic = noise_layout, arithmetic
+        self._launch = launcher(name, self._plan_without_autograd)
 
-    def is_drawn_at_once(self, input: torch.Tensor) -> bool:
-        size = input.element_size()
-        return (
-            input.numel() * size <= MAX_NOISE_BYTES or math.prod(self.noise_layout(input)[0]) * size <= MAX_NOISE_BYTES
-        )
+    def noise_bytes(self, input: TensorSpec) -> int:
+        return math.prod(self._noise_layout(input)[0]) * input.dtype.itemsize
 
-    def draw(self, input: torch.Tensor, p: float) -> NoiseCall:
-        shape, strides = self.noise_layout(input)
-        return NoiseCall(draw_noise(input, shape, strides, 1 - p), self.arithmetic(p, input.dtype), shape, strides)
+    def is_drawn_at_once(self, input: TensorSpec) -> bool:
+        return input.numel * input.dtype.itemsize <= MAX_NOISE_BYTES or self.noise_bytes(input) <= MAX_NOISE_BYTES
+
+    def plan(self, draft: Draft, input: TensorSpec, p: float, *, inplace: bool, keeps: Keeps) -> Plan:
+        dtype, (shape, strides), arithmetic = input.dtype, self._noise_layout(input), self._arithmetic(p, input.dtype)
+        noise = _StocksNoise(dtype, shape, strides, arithmetic.scale)
+        mask = draw_noise(draft, dtype, shape, strides, 1 - p, is_needed_again=keeps is Keeps.DRAW)
+        saved = noise.write(draft, mask) if keeps is Keeps.STOCKS_TENSOR else None
+        output = input if inplace else draft.empty(dtype, input.shape, noise.gradient_strides(input))
+        plan = plan_redrawn(draft, mask, output, input, arithmetic=arithmetic, stocks=noise)
+        return saving(plan, input, saved, noise) if saved else plan
+
+    def _plan_without_autograd(self, draft: Draft, input: TensorSpec, p: float, inplace: bool) -> Plan:
+        if not self.is_drawn_at_once(input):
+            raise RuntimeError("input needs more than 2 GiB of noise, for which stock's stream is not reproduced")
+        return self.plan(draft, input._replace(needs_grad=False), p, inplace=inplace, keeps=Keeps.NOTHING)
 
     def run(self, input: torch.Tensor, p: float, train: bool, *, inplace: bool) -> torch.Tensor:
         """The whole op with its checks and edges, outside autograd."""
@@ -80,10 +86,4 @@ class NoiseOp(NamedTuple):
         if p == 1:
             with torch.no_grad():
                 return input.mul_(0) if inplace else input * 0
-        if not self.is_drawn_at_once(input):
-            raise RuntimeError("input needs more than 2 GiB of noise, for which stock's stream is not reproduced")
-        call = self.draw(input, p)
-        if not inplace:
-            return call.forward(input)
-        torch.autograd.graph.increment_version(input)
-        return call.forward_into(input, input)
+        return self._launch(None, input, float(p), inplace)

@@ -1,65 +1,93 @@
-"""What the launchers of the fused kernels share."""
+"""What the planners of the fused kernels share."""
 
-import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 
-from gems_dropout.runtime.launch import ALIGNMENT
-from gems_dropout.streams.mask import State
-from gems_dropout.streams.portable import PortablePattern, inverse_keep, state_for
+from gems_dropout.ops.kernels.column_sums import dropout_column_sums_kernel
+from gems_dropout.rng.mask import State
+from gems_dropout.rng.portable import PortablePattern, inverse_keep, portable_mask
+from gems_dropout.runtime.compiling import constant
+from gems_dropout.runtime.plan import ALIGNMENT, Draft, Launch, TensorSpec
 from gems_dropout.tiling.indexing import index_type
 from gems_dropout.tiling.rows import row_layout
-from gems_dropout.tiling.strides import Ints, extent
+from gems_dropout.tiling.strides import Ints, cdiv, extent, is_dense, next_power_of_2, row_major
+from gems_dropout.tiling.vectors import INTERPRETER_BLOCK
 
-Optional = torch.Tensor | None
+Spec = TensorSpec | None
+
+SUM_TILE = (256, 16)  # Narrow, so that a few hundred columns still make many programs.
 
 
 class RowMask(NamedTuple):
-    """A portable mask over rows. Without a key, everything is kept."""
+    """A portable mask over rows. Where everything is kept, `state` has no threshold."""
 
-    key: Optional
-    p: float
+    state: State
+    scale: float
     pattern: PortablePattern
 
-    def scalars(self) -> tuple[State, float]:
-        """A kernel's `state` and `scale`."""
-        return state_for(self.p), inverse_keep(self.p)
+    @property
+    def saved_key(self) -> Spec:
+        return self.state.copy_ptr
 
 
-class Operands(NamedTuple):
-    """All that a fused kernel's launch depends on."""
-
-    shape: Ints
-    itemsize: int
-    device: torch.device
-    pattern: PortablePattern
-    strides: tuple[Ints | None, ...]
-
-    @classmethod
-    def of(cls, mask: RowMask, first: torch.Tensor, *others: Optional) -> "Operands":
-        shape = first.shape
-        if any(other is not None and other.shape != shape for other in others):
-            raise RuntimeError(f"a fused kernel's tensors must all have the shape {tuple(shape)}")
-        strides = (first.stride(), *[None if other is None else other.stride() for other in others])
-        return cls(shape, first.element_size(), first.device, mask.pattern, strides)
-
-    def index_type(self) -> tl.constexpr:
-        extents = [extent(self.shape, strides) for strides in (self.pattern.strides, *self.strides) if strides]
-        return index_type(math.prod(self.shape) + self.pattern.start + max(extents))
-
-    def geometry(self) -> tuple:
-        """The mask's positions, then each tensor's layout."""
-        return self.pattern.row_positions(self.shape, ALIGNMENT // self.itemsize), *(
-            row_layout(self.shape, each) for each in self.strides
-        )
+def row_mask(draft: Draft, key: Any, p: float, strides: Ints, start: int, *, is_needed_again: bool = False) -> RowMask:
+    """For a `key` as `key_state` takes it."""
+    pattern = PortablePattern(tuple(strides), start)
+    return RowMask(
+        portable_mask(draft, pattern, p, key, is_needed_again=is_needed_again).state, inverse_keep(p), pattern
+    )
 
 
-def packed(parameter: Optional, size: int) -> Optional:
-    """A per-column or per-row tensor as the kernels read it."""
-    if parameter is None:
-        return None
-    if parameter.numel() != size:
-        raise RuntimeError(f"a fused kernel needs {size} values, but got a tensor of shape {tuple(parameter.shape)}")
-    return parameter.contiguous()
+def keep_all(shape: Ints) -> RowMask:
+    return RowMask(State(), 1.0, PortablePattern(row_major(shape)))
+
+
+def given_mask(draft: Draft, shape: Ints, key: Spec, p: float, strides: Ints, start: int) -> RowMask:
+    """From the arguments with which a fused op's schema ends."""
+    return row_mask(draft, key, p, strides, start) if key else keep_all(shape)
+
+
+def needing_grad(*tensors: Spec) -> tuple[Spec, ...]:
+    return tuple([each if each and each.needs_grad else None for each in tensors])
+
+
+def empty_rows(draft: Draft, dtype: torch.dtype, shape: Ints) -> TensorSpec:
+    return draft.empty(dtype, shape, row_major(shape))
+
+
+def row_index_type(mask: RowMask, first: TensorSpec, *others: Spec) -> Any:
+    strides = {mask.pattern.strides, first.strides, *[each.strides for each in others if each]}
+    return index_type(first.numel + mask.pattern.start + max([extent(first.shape, each) for each in strides]))
+
+
+def row_geometry(mask: RowMask, first: TensorSpec, *others: Spec) -> tuple:
+    """The mask's positions, then each tensor's layout."""
+    shape = first.shape
+    if any(other and other.shape != shape for other in others):
+        raise RuntimeError(f"a fused kernel's tensors must all have the shape {tuple(shape)}")
+    positions = mask.pattern.row_positions(shape, ALIGNMENT // first.dtype.itemsize)
+    return positions, *[row_layout(shape, each and each.strides) for each in (first, *others)]
+
+
+def are_packed(*parameters: Spec) -> bool:
+    """Whether these per-column or per-row tensors lie as the kernels read them."""
+    return all(not each or is_dense(each.shape, each.strides, range(len(each.shape))) for each in parameters)
+
+
+def check_sizes(size: int, *parameters: Spec) -> None:
+    for each in parameters:
+        if each and each.numel != size:
+            raise RuntimeError(f"a fused kernel needs {size} values, but got a tensor of shape {tuple(each.shape)}")
+
+
+def sum_columns(draft: Draft, partial_sums: TensorSpec, results: Sequence[Spec], *, spacing: int = 0) -> None:
+    """Into each result, `spacing` elements further in for each, the sum over its part of a (results, groups, width)."""
+    _, groups, width = partial_sums.shape
+    rows, columns = SUM_TILE
+    if draft.chip.interpreted:
+        rows, columns = next_power_of_2(groups), min(next_power_of_2(width), INTERPRETER_BLOCK)
+    passes = constant(1) if draft.chip.interpreted else cdiv(groups, rows)
+    arguments = (tuple(results), spacing, partial_sums, groups, width, passes, constant(rows), constant(columns))
+    draft.launches.append(Launch(dropout_column_sums_kernel, (cdiv(width, columns), len(results)), arguments, warps=8))

@@ -1,6 +1,9 @@
-"""The device, its generator and kernel launches: the only package that names a vendor."""
+"""The target, its generator, plans and their two replayers: the only package that names a vendor."""
 
-from gems_dropout.runtime.device import torch_device_fn
 from gems_dropout.runtime.generator import philox_backend_seed_offset
+from gems_dropout.runtime.native.loading import is_native
+from gems_dropout.runtime.targets import target
 
-__all__ = ["philox_backend_seed_offset", "torch_device_fn"]
+torch_device_fn = target.device_module
+
+__all__ = ["is_native", "philox_backend_seed_offset", "torch_device_fn"]

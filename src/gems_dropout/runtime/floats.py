@@ -4,12 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
-from gems_dropout.runtime.device import INTERPRETED
+from gems_dropout.runtime.targets import target
 
 FLOAT_TYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
-# The interpreter truncates to bf16 and misreads its subnormals, so there the bits are moved by hand.
-_BF16_BY_HAND = tl.constexpr(INTERPRETED)
+_BF16_BY_HAND = tl.constexpr(not target.rounds_to_bf16)
 
 
 def arithmetic_type(dtype: torch.dtype) -> torch.dtype:

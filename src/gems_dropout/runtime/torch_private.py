@@ -5,12 +5,12 @@ Where a release lacks one, its stand-in takes the public route, or gives the ans
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
-
-from gems_dropout.runtime.device import GPU_TYPE
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
@@ -55,27 +55,29 @@ CAN_INSPECT_CALLS = all(
 
 def _unusual_keys() -> int:
     names = ["ADInplaceOrView", "BackendSelect"]
-    names += [kind + backend for kind in ("", "Autograd", "Autocast") for backend in ("CPU", GPU_TYPE.upper())]
+    names += [kind + backend for kind in ("", "Autograd", "Autocast") for backend in ("CPU", "CUDA")]
     return ~functools.reduce(int.__or__, (_KeySet(getattr(_DispatchKey, name)).raw_repr() for name in names))
 
 
-_UNUSUAL_KEYS = _unusual_keys() if CAN_INSPECT_CALLS else -1
+UNUSUAL_KEYS = _unusual_keys() if CAN_INSPECT_CALLS else -1
 PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_plain_call(keyset: Any, tensor: torch.Tensor) -> bool:
-    """False for dispatch modes, subclasses, and fake, sparse, nested, batched or negated tensors."""
-    return CAN_INSPECT_CALLS and type(tensor) in PLAIN_CLASSES and not keyset.raw_repr() & _UNUSUAL_KEYS
+    """False for dispatch modes, wrapper subclasses, and fake, sparse, nested, batched or negated tensors."""
+    if not CAN_INSPECT_CALLS or keyset.raw_repr() & UNUSUAL_KEYS:
+        return False
+    return type(tensor) in PLAIN_CLASSES or not _keys_of(tensor).raw_repr() & UNUSUAL_KEYS
 
 
 def is_plain_tensor(tensor: torch.Tensor) -> bool:
     """Whether the tensor is nothing but strided memory."""
-    return CAN_INSPECT_CALLS and is_plain_call(_keys_of(tensor), tensor)
+    return CAN_INSPECT_CALLS and type(tensor) in PLAIN_CLASSES and not _keys_of(tensor).raw_repr() & UNUSUAL_KEYS
 
 
 def is_plain_thread() -> bool:
     """False under a dispatch mode, a tracer, a `torch.func` transform or forward AD."""
-    return CAN_INSPECT_CALLS and not _thread_keys().raw_repr() & _UNUSUAL_KEYS and _forward_ad._current_level < 0
+    return CAN_INSPECT_CALLS and not _thread_keys().raw_repr() & UNUSUAL_KEYS and _forward_ad._current_level < 0
 
 
 _transforms_active = _find("_C._are_functorch_transforms_active", lambda: True)
@@ -86,15 +88,14 @@ def is_transformed() -> bool:
     return _transforms_active() or getattr(_forward_ad, "_current_level", 0) >= 0
 
 
-_mode_guards = [_find(f"_C.{name}", contextlib.nullcontext) for name in ("_DisableTorchDispatch", "_DisableFuncTorch")]
+_without_dispatch_modes = _find("_C._DisableTorchDispatch", contextlib.nullcontext)
+_without_transforms = _find("_C._DisableFuncTorch", contextlib.nullcontext)
 
 
 @contextlib.contextmanager
 def modes_suspended() -> Iterator[None]:
     """Within this block a new tensor is real memory, whatever mode or transform is active."""
-    with contextlib.ExitStack() as stack:
-        for guard in _mode_guards:
-            stack.enter_context(guard())
+    with _without_dispatch_modes(), _without_transforms():
         yield
 
 
@@ -113,6 +114,10 @@ def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 _graph_task = _find("_C._current_graph_task_id", lambda: -1)
 backward_retains_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 _storage_owners = _find("_C._storage_Use_Count")
+has_storage: Callable[[torch.Tensor], bool] = _find("_C._has_storage", is_plain_tensor)
+after_backward: Callable[[Callable[[], None]], None] = _find(
+    "autograd.Variable._execution_engine.queue_callback", lambda callback: callback()
+)
 
 
 def in_backward() -> bool:
@@ -123,13 +128,24 @@ def saved_tensor_hooks() -> Hooks | None:
     return _top_hooks(False) if CAN_INSPECT_CALLS else None
 
 
-def in_checkpoint() -> bool:
-    """Whether saved tensors go to non-reentrant checkpointing, PyTorch's or one modelled on it."""
+def checkpoint_frame() -> tuple[Any, bool]:
+    """The record that PyTorch keeps of the innermost checkpoint, or None, and whether that is recomputing."""
     hooks = saved_tensor_hooks()
-    if hooks is None:
-        return False
-    name = f"{getattr(hooks[1], '__module__', '')}.{getattr(hooks[1], '__qualname__', '')}"
-    return any(mark in name for mark in (".checkpoint", "_checkpoint_hook", "_recomputation_hook"))
+    known = inspect.getclosurevars(inspect.unwrap(hooks[0])).nonlocals if hooks and inspect.isfunction(hooks[0]) else {}
+    is_recomputing = "target_frame_ref" in known
+    frame = known["target_frame_ref"]() if is_recomputing else known.get("frame")
+    return frame if hasattr(frame, "recompute_fn") else None, is_recomputing
+
+
+def thread_state() -> tuple:
+    """What a signature holds of the thread. Hooks count by their code, since each checkpoint makes new closures."""
+    hooks = saved_tensor_hooks()
+    return torch.is_grad_enabled(), is_plain_thread(), hooks and getattr(hooks[1], "__code__", type(hooks[1]))
+
+
+def call_in_backward_graph(tracer: Any, function: Callable[..., Any], arguments: tuple, results: Sequence) -> Sequence:
+    """Add a call to the graph that compiled autograd is tracing. It has a result for each of `results`."""
+    return tracer.proxy_call(function, arguments, results)
 
 
 def autograd_refuses_writing(tensor: torch.Tensor) -> bool:
@@ -143,8 +159,24 @@ def autograd_refuses_writing(tensor: torch.Tensor) -> bool:
     return tensor._base.is_leaf or not CAN_INSPECT_CALLS or _creation_meta(tensor) != _ORDINARY_VIEW
 
 
+def write_state(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """What a signature holds of a tensor that may be changed in place."""
+    return autograd_refuses_writing(tensor), tensor.is_inference()
+
+
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def producer_saves(tensor: torch.Tensor) -> bool:
+    """Whether the op that made the tensor holds it for backward, as softmax and ReLU do."""
+    return hasattr(type(tensor.grad_fn), "_saved_result")
 
 
 def has_one_tensor(storage: torch.UntypedStorage) -> bool:
@@ -155,13 +187,35 @@ def has_one_tensor(storage: torch.UntypedStorage) -> bool:
 # Registration
 
 
-def has_python_override(name: str, key: str) -> bool:
-    return f"aten/{name}/{key}" in getattr(torch.library, "_impls", ())
+_python_overrides: set[str] = _find("library._impls", set())
 
 
-def destroy(library: torch.library.Library) -> None:
-    # Without `_destroy`, dropping the last reference unregisters the kernels.
-    getattr(library, "_destroy", lambda: None)()
+def override_name(op: str, key: str) -> str:
+    return f"aten/{op}/{key}"
+
+
+def any_overridden(names: Iterable[str]) -> bool:
+    """Whether a Python library has claimed one of these places in the dispatcher."""
+    return not _python_overrides.isdisjoint(names)
+
+
+def claim(names: Iterable[str]) -> None:
+    _python_overrides.update(names)
+
+
+def disclaim(names: Iterable[str]) -> None:
+    """Let another library register over these kernels."""
+    _python_overrides.difference_update(names)
+
+
+def emptied(library: torch.library.Library) -> torch.library.Library:
+    """Unregister the library's kernels, and give an empty one. Each new `Library` leaks a little, so this reuses it."""
+    try:
+        library.m.reset()  # type: ignore[union-attr]
+        library._op_impls.clear()
+    except AttributeError:
+        return torch.library.Library(library.ns, library.kind)  # Dropping the last reference unregisters too.
+    return library
 
 
 def route_tracing(name: str, key: str, *, around_override: bool) -> None:
@@ -188,6 +242,52 @@ def hidden_from_dynamo(function: Function) -> Function:
         return torch.compiler.disable(function)
     _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP_FRAME, _SKIP_FRAME))
     return function
+
+
+def run_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+is_profiling: Callable[[], bool] = _find("_C._autograd._profiler_enabled", lambda: False)
+USES_CXX11_ABI: bool = _find("_C._GLIBCXX_USE_CXX11_ABI", True)
+
+
+def dispatch_mode(handle: Callable[..., Any]) -> contextlib.AbstractContextManager:
+    """Within this block, `handle(op, *arguments, **keywords)` runs in place of each aten op."""
+
+    class Mode(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # Skipping would import Dynamo, which takes seconds.
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+            return handle(func, *args, **(kwargs or {}))
+
+    return Mode()
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def save_under_memory_budgets(nodes_in: Callable[[Any], list]) -> bool:
+    """Make the partitioner also save the forward ones of `nodes_in(joint_graph)`. False if that cannot be done."""
+    from torch._functorch import partitioners
+
+    choose = getattr(partitioners, "choose_saved_values_set", None)
+    if choose is None or list(inspect.signature(choose).parameters) != ["joint_graph", "node_info", "memory_budget"]:
+        return False
+
+    @functools.wraps(choose)
+    def choose_more(joint_graph: Any, node_info: Any, memory_budget: float = 1) -> list:
+        chosen = choose(joint_graph, node_info, memory_budget)
+        added = filter(node_info.is_required_fw, nodes_in(joint_graph)) if memory_budget < 1 else ()
+        return list(dict.fromkeys([*chosen, *added]))
+
+    partitioners.choose_saved_values_set = choose_more
+    return True
 
 
 # Seeding

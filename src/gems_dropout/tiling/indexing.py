@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from gems_dropout.runtime.compiling import constant
 from gems_dropout.tiling.strides import Run
 
 # A tile may reach past the last element, and those indices must not wrap either.
 INT32_LIMIT = 2**31 - 2**26
 Scalar = Any  # an int on the host, which a kernel sees as a tensor
+_INT32, _INT64 = constant(tl.int32), constant(tl.int64)
 
 
 def index_type(*extents: int) -> tl.constexpr:
-    return tl.constexpr(tl.int32 if max(extents) < INT32_LIMIT else tl.int64)
+    return _INT32 if max(extents) < INT32_LIMIT else _INT64
 
 
 class Divisor(NamedTuple):
@@ -51,8 +53,8 @@ class Steps(NamedTuple):
 
 def steps(runs: Sequence[Run], unit: int = 1) -> Steps:
     """Strides travel as multiples of `unit`, which tells the compiler that wide loads are aligned."""
-    sizes = tuple(divisor(run.size) for run in runs[:-1])
-    return Steps(sizes, tuple(run.stride // unit for run in runs), tl.constexpr(unit))
+    sizes = tuple([divisor(run.size) for run in runs[:-1]])
+    return Steps(sizes, tuple([run.stride // unit for run in runs]), constant(unit))
 
 
 def common_unit(runs: Sequence[Run], width: int) -> int:
@@ -71,4 +73,4 @@ def offset_of(index: tl.tensor, runs: Steps) -> tl.tensor:
 
 def step_constant(stride: int) -> int | tl.constexpr:
     """A stride of 1 allows wide loads and one of 0 a single load, if the compiler knows."""
-    return tl.constexpr(stride) if stride <= 1 else stride
+    return constant(stride) if stride <= 1 else stride

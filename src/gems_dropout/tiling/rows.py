@@ -9,10 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from gems_dropout.runtime.device import INTERPRETED
+from gems_dropout.runtime.compiling import constant
 from gems_dropout.runtime.floats import narrow, widen
 from gems_dropout.tiling.indexing import Divisor, Steps, common_unit, divide, divisor, offset_of, step_constant, steps
-from gems_dropout.tiling.strides import Ints, Run, runs_of
+from gems_dropout.tiling.strides import Ints, Run, cdiv, next_power_of_2, runs_of
 from gems_dropout.tiling.vectors import MAX_WIDTH, block_size
 
 INTERPRETER_GROUPS = 2
@@ -36,32 +36,34 @@ class Rows(NamedTuple):
         return self.groups * self.column_blocks.value, 1
 
 
-def split_rows(shape: Ints, columns: int, tile_size: int, index_type: tl.constexpr, programs: int = 0) -> Rows:
+def split_rows(
+    shape: Ints, columns: int, tile_size: int, index_type: tl.constexpr, *, programs: int, interpreted: bool
+) -> Rows:
     """Tiles `columns` wide, each with a program of its own unless about `programs` are to share them."""
     total, width = math.prod(shape[:-1]), shape[-1]
-    block_rows = block_size(total, columns, max(tile_size // columns, 1))
-    column_blocks, row_blocks = triton.cdiv(width, columns), triton.cdiv(total, block_rows)
+    block_rows = block_size(total, columns, max(tile_size // columns, 1), interpreted=interpreted)
+    column_blocks, row_blocks = cdiv(width, columns), cdiv(total, block_rows)
     groups = row_blocks
     if programs:
-        groups = min(groups, INTERPRETER_GROUPS if INTERPRETED else max(programs // column_blocks, 1))
-    passes = triton.cdiv(row_blocks, groups)
+        groups = min(groups, INTERPRETER_GROUPS if interpreted else max(programs // column_blocks, 1))
+    passes = cdiv(row_blocks, groups)
     unit = math.gcd(width, MAX_WIDTH)
     return Rows(
         total,
         width // unit,
-        tl.constexpr(unit),
-        tl.constexpr(block_rows),
-        tl.constexpr(columns),
+        constant(unit),
+        constant(block_rows),
+        constant(columns),
         divisor(column_blocks),
-        triton.cdiv(row_blocks, passes),
-        tl.constexpr(passes) if INTERPRETED else passes,  # Triton 3.6 cannot interpret a run-time loop bound.
+        cdiv(row_blocks, passes),
+        constant(passes) if interpreted else passes,  # Triton 3.6 cannot interpret a run-time loop bound.
         index_type,
     )
 
 
 def whole_row(width: int) -> int:
     """The narrowest tile that holds a row, and at least one Philox block."""
-    return max(triton.next_power_of_2(width), 4)
+    return max(next_power_of_2(width), 4)
 
 
 @triton.jit
@@ -84,10 +86,10 @@ def row_runs(shape: Ints, strides: Ints) -> list[Run]:
     return runs if runs[0].size > 1 else [Run(1, 0)]
 
 
-def row_layout(shape: Ints, strides: Ints | None) -> RowLayout | tl.constexpr:
+def row_layout(shape: Ints, strides: Ints | None) -> RowLayout | None:
     """None stands for an absent tensor."""
     if strides is None:
-        return tl.constexpr(None)
+        return None
     runs = row_runs(shape, strides)
     return RowLayout(steps(runs, common_unit(runs, math.gcd(shape[-1], MAX_WIDTH))), step_constant(strides[-1]))
 

@@ -1,11 +1,13 @@
 """Stride arithmetic, including the rules by which stock lays out its results."""
 
-import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+
+from gems_dropout.runtime.torch_private import modes_suspended
 
 Ints = tuple[int, ...]
 
@@ -17,22 +19,35 @@ class Run(NamedTuple):
     stride: int
 
 
+def cdiv(numerator: int, denominator: int) -> int:
+    """Triton's own takes microseconds on the host."""
+    return -(-numerator // denominator)
+
+
+def next_power_of_2(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
 def memory_order(strides: Sequence[int]) -> Ints:
     """The dimensions from outermost to innermost."""
-    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+    return tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
 
 
 def runs_of(shape: Sequence[int], strides: Sequence[int], order: Sequence[int]) -> list[Run]:
     """The fewest runs that visit the elements in `order`, innermost first."""
-    runs: list[Run] = []
+    runs, size, stride = [], 1, 1
     for dim in reversed(order):
         if shape[dim] == 1:
             continue
-        if runs and strides[dim] == runs[-1].size * runs[-1].stride:
-            runs[-1] = Run(runs[-1].size * shape[dim], runs[-1].stride)
+        if size == 1:
+            size, stride = shape[dim], strides[dim]
+        elif strides[dim] == size * stride:
+            size *= shape[dim]
         else:
-            runs.append(Run(shape[dim], strides[dim]))
-    return runs or [Run(1, 1)]
+            runs.append(Run(size, stride))
+            size, stride = shape[dim], strides[dim]
+    runs.append(Run(size, stride))
+    return runs
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Ints:
@@ -56,15 +71,14 @@ def unshared(shape: Sequence[int], strides: Sequence[int]) -> Ints:
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """One more than the offset of the last element."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int], order: Sequence[int] | None = None) -> bool:
     """Whether the elements fill their memory without gap or overlap, in `order` if one is given."""
-    return runs_of(shape, strides, order or memory_order(strides)) == [Run(math.prod(shape), 1)]
+    return runs_of(shape, strides, order or memory_order(strides)) == [(math.prod(shape), 1)]
 
 
-@functools.lru_cache(maxsize=1024)
 def may_overlap(shape: Ints, strides: Ints) -> bool:
     """False if every element certainly has an address of its own."""
     reach = 1
@@ -79,13 +93,14 @@ def _channels_last(rank: int) -> Ints:
     return (0, *range(2, rank), 1)
 
 
-@functools.lru_cache(maxsize=1024)
 def preserved_strides(shape: Ints, strides: Ints) -> Ints:
     """The strides of `empty_like`."""
-    return torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
+    if 0 not in shape and is_dense(shape, strides):
+        return strides
+    with modes_suspended():
+        return torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
 
 
-@functools.lru_cache(maxsize=1024)
 def suggested_strides(shape: Ints, strides: Ints) -> Ints:
     """The strides of aten's `suggest_memory_format`: channels-last if these clearly are, else row-major."""
     if len(shape) not in (4, 5) or strides[1] == 0 or 0 in shape:
@@ -98,7 +113,6 @@ def suggested_strides(shape: Ints, strides: Ints) -> Ints:
     return dense_strides(shape, order)
 
 
-@functools.lru_cache(maxsize=1024)
 def product_strides(shape: Ints, strides: Ints, other_shape: Ints, other_strides: Ints) -> Ints:
     """The strides that aten's TensorIterator gives `tensor * other`, where `other` broadcasts."""
     rank = len(shape)

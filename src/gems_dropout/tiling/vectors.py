@@ -5,16 +5,15 @@ the pair `(index, valid)`, as columns, of the vectors that one program handles. 
 spread the wrong one over its threads.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from gems_dropout.runtime.device import INTERPRETED
+from gems_dropout.runtime.compiling import constant
 from gems_dropout.runtime.floats import narrow, widen
 from gems_dropout.tiling.indexing import Steps, common_unit, offset_of, step_constant, steps
-from gems_dropout.tiling.strides import Ints, Run, runs_of
+from gems_dropout.tiling.strides import Ints, Run, cdiv, next_power_of_2, runs_of
 
 MAX_WIDTH = 8
 PROGRAM_THREADS = 128
@@ -29,10 +28,8 @@ class Space(NamedTuple):
     order: Ints  # of the output's dimensions in memory
     width: int  # the most elements that one access can hold and that divide their number
     index_type: tl.constexpr
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return math.prod(self.shape)
+    interpreted: bool
+    numel: int
 
     def is_innermost(self, strides: Ints) -> bool:
         """Whether `strides` step by 1 where the output does, so that their order reads memory well."""
@@ -43,7 +40,7 @@ class Route(NamedTuple):
     """The two functions that a kernel calls, with their constants. They are apart so that loads start first."""
 
     tile: tl.constexpr  # tile(geometry)
-    keep: tl.constexpr  # keep(source_ptr, state, geometry)
+    keep: tl.constexpr  # keep(state, geometry)
     geometry: Any
 
 
@@ -57,13 +54,13 @@ class Walk(NamedTuple):
 
 
 def route(tile: Any, keep: Any, geometry: tuple) -> Route:
-    return Route(tl.constexpr(tile), tl.constexpr(keep), geometry)
+    return Route(constant(tile), constant(keep), geometry)
 
 
-def block_size(count: int, width: int, on_gpu: int) -> int:
+def block_size(count: int, width: int, on_gpu: int, *, interpreted: bool) -> int:
     """How many of `count` items of `width` elements a program takes. The interpreter pays per program."""
-    if INTERPRETED:
-        return min(triton.next_power_of_2(count), max(INTERPRETER_BLOCK // width, 1))
+    if interpreted:
+        return min(next_power_of_2(count), max(INTERPRETER_BLOCK // width, 1))
     return on_gpu
 
 
@@ -76,13 +73,14 @@ class Span(NamedTuple):
 
     @property
     def programs(self) -> int:
-        return triton.cdiv(self.total, self.block.value)
+        return cdiv(self.total, self.block.value)
 
 
 def span(space: Space, total: int, width: int, per_thread: int = 0) -> Span:
     # Narrow vectors need more of them in flight to keep the memory busy.
     per_thread = per_thread or VECTORS_PER_THREAD * max(4 // width, 1)
-    return Span(total, tl.constexpr(block_size(total, width, PROGRAM_THREADS * per_thread)), space.index_type)
+    block = block_size(total, width, PROGRAM_THREADS * per_thread, interpreted=space.interpreted)
+    return Span(total, constant(block), space.index_type)
 
 
 @triton.jit
@@ -126,12 +124,12 @@ class Layout(NamedTuple):
 def layout(shape: Ints, strides: Ints, order: Ints, width: int) -> Layout:
     inner, *outer = runs = runs_of(shape, strides, order)
     if inner.size % width:
-        return Layout(steps(runs), *map(tl.constexpr, (0, width, True, False)))
+        return Layout(steps(runs), *map(constant, (0, width, True, False)))
     runs = [Run(inner.size // width, inner.stride * width), *outer]
     return Layout(
         steps(runs, common_unit(runs, width)),
         step_constant(inner.stride),
-        *map(tl.constexpr, (width, False, inner.stride == 0)),
+        *map(constant, (width, False, inner.stride == 0)),
     )
 
 

@@ -1,0 +1,100 @@
+"""Training steps as people write them: library defaults, fp32 weights under bf16 autocast, and random data."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+
+class Workload(NamedTuple):
+    model: nn.Module
+    loss: Callable[[], torch.Tensor]
+
+
+def _tokens(batch: int, length: int) -> torch.Tensor:
+    return torch.randint(5, 20000, (batch, length))
+
+
+def _mean_square(output: torch.Tensor) -> torch.Tensor:
+    return output.float().square().mean()
+
+
+def _language_model(model: nn.Module, **inputs: torch.Tensor) -> Workload:
+    return Workload(model, lambda: model(**inputs).loss)
+
+
+def mlp(batch: int) -> Workload:
+    blocks = [nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Dropout(0.2)) for _ in range(6)]
+    model, input = nn.Sequential(*blocks), torch.randn(batch, 512)
+    return Workload(model, lambda: _mean_square(model(input)))
+
+
+def bert(batch: int, length: int, *, is_checkpointed: bool = False, attention: str = "sdpa") -> Workload:
+    """A classifier. Every second sequence ends in a quarter of padding."""
+    import transformers
+
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(attn_implementation=attention))
+    if is_checkpointed:
+        model.gradient_checkpointing_enable()
+    lengths = torch.tensor([length, length - length // 4]).repeat(batch // 2)
+    is_token = (torch.arange(length) < lengths[:, None]).long()
+    labels = torch.randint(2, (batch,))
+    return _language_model(model, input_ids=_tokens(batch, length), attention_mask=is_token, labels=labels)
+
+
+def gpt2(batch: int, length: int) -> Workload:
+    import transformers
+
+    model, tokens = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)), _tokens(batch, length)
+    return _language_model(model, input_ids=tokens, labels=tokens)
+
+
+def t5(batch: int, length: int) -> Workload:
+    """T5-small, with targets a quarter as long as the inputs."""
+    import transformers
+
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0, use_cache=False))
+    return _language_model(model, input_ids=_tokens(batch, length), labels=_tokens(batch, length // 4))
+
+
+def vit(batch: int) -> Workload:
+    import timm
+
+    model = timm.create_model("vit_base_patch16_224", proj_drop_rate=0.1, drop_path_rate=0.1)
+    images = torch.randn(batch, 3, 224, 224)
+    return Workload(model, lambda: _mean_square(model(images)))
+
+
+def encoder(batch: int, length: int) -> Workload:
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, batch_first=True), num_layers=6)
+    input = torch.randn(batch, length, 512)
+    return Workload(model, lambda: _mean_square(model(input)[..., 0]))
+
+
+def lora(batch: int, length: int) -> Workload:
+    """Rank-16 adapters on every Linear of a frozen bf16 Llama with eight layers."""
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 8, "num_attention_heads": 16}
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False, **sizes)).bfloat16()
+    model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_dropout=0.05, target_modules="all-linear"))
+    tokens = _tokens(batch, length)
+    return _language_model(model, input_ids=tokens, labels=tokens)
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "mlp 256": functools.partial(mlp, 256),
+    "bert 32x128": functools.partial(bert, 32, 128),
+    "bert 96x128": functools.partial(bert, 96, 128),
+    "bert 32x512": functools.partial(bert, 32, 512),
+    "bert 32x512, checkpointed": functools.partial(bert, 32, 512, is_checkpointed=True),
+    "gpt2 16x1024": functools.partial(gpt2, 16, 1024),
+    "t5 32x512": functools.partial(t5, 32, 512),
+    "vit 128": functools.partial(vit, 128),
+    "encoder 128x256": functools.partial(encoder, 128, 256),
+    "lora 8x1024": functools.partial(lora, 8, 1024),
+    "bert 32x512, eager attention": functools.partial(bert, 32, 512, attention="eager"),
+}

@@ -1,0 +1,73 @@
+"""One op's place in PyTorch's dispatcher."""
+
+import collections
+import functools
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gems_dropout.backend.table import Family, Op
+from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.targets import target
+
+# A thread on its way into a kernel that has just been unregistered crashes unless a handle keeps the kernel alive.
+RETIREMENT_SECONDS = 2
+_retired_kernels: collections.deque[tuple[float, Any]] = collections.deque(maxlen=4096)
+
+
+def _stock_kernel(name: str, key: str) -> Callable[..., Any]:
+    try:
+        return torch.library.get_kernel(f"aten::{name}", key).call_boxed
+    except RuntimeError:
+        # The older pair has no CPU kernel, and a CPU-only build has no GPU kernels.
+        def absent(*arguments: Any) -> None:
+            raise NotImplementedError(f"aten::{name} has no stock {key} kernel to take this call")
+
+        return absent
+
+
+class Registration:
+    """Registers `kernel(stock, keyset, *arguments)` at each of the op's keys."""
+
+    def __init__(self, op: Op, kernel: Callable[..., Any]) -> None:
+        key = target.device_type.upper()
+        # A composite op overridden at the backend key alone loses its gradient, so that key comes last and goes first.
+        self.keys = ("Autograd" + key, key) if op.family is Family.REPLAYED else (key,)
+        self.names = frozenset(torch_private.override_name(op.name, key) for key in self.keys)
+        self.is_registered = False
+        self._op, self._kernel = op.name, kernel
+
+    @functools.cached_property
+    def _kernels(self) -> dict[str, Callable[..., Any]]:
+        return {key: functools.partial(self._kernel, _stock_kernel(self._op, key)) for key in self.keys}
+
+    @functools.cached_property
+    def _libraries(self) -> dict[str, torch.library.Library]:
+        return {key: torch.library.Library("aten", "IMPL") for key in self.keys}
+
+    def register(self) -> None:
+        for key, kernel in self._kernels.items():
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                self._libraries[key].impl(self._op, kernel, key, with_keyset=True)
+            torch_private.route_tracing(self._op, key, around_override=True)
+        self.is_registered = True
+
+    def keep_kernels_a_while(self) -> None:
+        """Call this before the topmost kernels go."""
+        now, is_alone = time.monotonic(), threading.active_count() == 1
+        while _retired_kernels and (is_alone or _retired_kernels[0][0] < now - RETIREMENT_SECONDS):
+            _retired_kernels.popleft()
+        if not is_alone:
+            _retired_kernels.extend((now, torch.library.get_kernel(f"aten::{self._op}", key)) for key in self.keys)
+
+    def unregister(self) -> None:
+        self.keep_kernels_a_while()
+        for key in reversed(self.keys):
+            self._libraries[key] = torch_private.emptied(self._libraries[key])
+            torch_private.route_tracing(self._op, key, around_override=False)
+        self.is_registered = False

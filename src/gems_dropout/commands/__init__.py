@@ -1,0 +1,1 @@
+"""What the `gems-dropout` command does, a file for each of its words."""

@@ -1,0 +1,47 @@
+"""`gems-dropout check`: shows whether every op gives stock's bits on this machine."""
+
+import functools
+
+import torch
+import triton
+import triton.testing
+
+from gems_dropout.backend import probes, selfcheck
+from gems_dropout.backend.switch import use_gems
+from gems_dropout.backend.table import OPS, Op
+from gems_dropout.runtime.native import loading
+from gems_dropout.runtime.targets import target
+from gems_dropout.version import __version__
+
+TIMED_SHAPE = (64, 256, 64, 64)
+
+
+def _speeds(op: Op) -> str:
+    input = torch.randn(TIMED_SHAPE, dtype=torch.float16, device=target.current_device())
+    call = functools.partial(getattr(torch.ops.aten, op.name), *probes.example_arguments(op, input, 0.001))
+    stock = triton.testing.do_bench(call, return_mode="median")
+    with use_gems(min_elements=0):
+        ours = triton.testing.do_bench(call, return_mode="median")
+    return f"{ours * 1000:7.0f} us, stock {stock * 1000:5.0f} us"
+
+
+def check() -> bool:
+    """Print a line for each op. True if all of them match."""
+    print(f"gems_dropout {__version__}, PyTorch {torch.__version__}, Triton {triton.__version__}")
+    if target.has_stock:
+        print(f"Device: {target.name()}. Times are for one fp16 call on {TIMED_SHAPE}")
+    else:
+        recorded = probes.recorded()
+        print(f"Device: {target.name()}, against values that PyTorch {recorded['torch']} gave on {recorded['device']}")
+    loading.is_native()
+    all_match = True
+    for op in OPS.values():
+        kinds = probes.kinds_of(op, target.current_device())
+        if failed := [f"{kind.dtype} by {kind.width}" for kind in kinds if selfcheck.probe(kind) is None]:
+            all_match = False
+            print(f"{op.name:<24}MISMATCH: {', '.join(failed)}", flush=True)
+        else:
+            print(f"{op.name:<24}ok, {len(kinds):>2} cases{_speeds(op) if target.has_stock else ''}", flush=True)
+    # Last, since a probe may have retired it.
+    print("Replayer: native" if loading.is_native() else f"Replayer: Python, because {loading.refusal}")
+    return all_match

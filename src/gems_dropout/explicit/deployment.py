@@ -1,0 +1,61 @@
+"""The modules in standard operations alone, for a model that is traced, scripted or exported to ONNX in eval.
+
+TorchScript compiles the functions that take tensors, and `torch.fx` passes them proxies.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from gems_dropout.ops.activations import activated
+from gems_dropout.runtime.torch_private import run_while_tracing
+
+
+@run_while_tracing  # Dynamo would take the answer to be no.
+def _is_for_onnx() -> bool:
+    return torch.onnx.is_in_onnx_export()
+
+
+def is_being_captured(input: Any) -> bool:
+    if isinstance(input, torch.fx.Proxy) or torch.jit.is_tracing():
+        return True
+    return torch.compiler.is_exporting() and _is_for_onnx()
+
+
+def refuse_training(training: bool) -> None:
+    if training:
+        raise RuntimeError(
+            "torch.fx, TorchScript and ONNX cannot keep the masks of a gems_dropout module in training mode. "
+            "Call eval() first, or use torch.compile or torch.export"
+        )
+
+
+def _at_least_fp32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor + tensor.new_zeros([1], dtype=torch.float32)  # A proxy's dtype cannot be tested.
+
+
+def fused_without_dropout(
+    input: torch.Tensor, bias: torch.Tensor | None, activation: str | None, residual: torch.Tensor | None
+) -> torch.Tensor:
+    hidden = input if bias is None else (input + bias).type_as(input)
+    hidden = hidden if activation is None else activated(hidden, activation)
+    return hidden if residual is None else hidden + residual
+
+
+def sum_before_norm(
+    input: torch.Tensor, input_bias: torch.Tensor | None, residual: torch.Tensor | None, in_fp32: bool
+) -> torch.Tensor:
+    return fused_without_dropout(_at_least_fp32(input) if in_fp32 else input, input_bias, None, residual)
+
+
+def normalised(
+    total: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, norm: str, eps: float
+) -> torch.Tensor:
+    total = _at_least_fp32(total)
+    if norm == "layer":
+        return F.layer_norm(
+            total, weight.shape, weight.type_as(total), None if bias is None else bias.type_as(total), eps
+        )
+    output = total * (total.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+    return output if bias is None else output + bias

@@ -1,0 +1,12 @@
+"""Lets an `mc_dropout` block switch on our functions, which a `TorchFunctionMode` does not see."""
+
+from collections.abc import Callable
+from typing import Any
+
+blocks: list[Callable[[Any, Any], Any]] = []  # each maps a call's `p` and `training` to the `training` that applies
+
+
+def training_for(p: Any, training: Any) -> Any:
+    for block in blocks:
+        training = block(p, training)
+    return training

@@ -1,0 +1,29 @@
+"""Makes a compiled backward use its forward's keys at every `activation_memory_budget`.
+
+Below a budget of 1, PyTorch's partitioner may run a random op again in backward, and at 0 it heeds no mark that
+forbids this. So the keys of our ops are added to what it chooses to save.
+"""
+
+import functools
+import warnings
+from typing import Any
+
+from gems_dropout.runtime import torch_private
+
+
+def _keys_in(graph: Any) -> list[Any]:
+    nodes = [node for node in graph.nodes if getattr(node.target, "namespace", None) == "gems_dropout"]
+    keys = [dict(zip(torch_private.argument_names(node.target), node.args, strict=False)).get("key") for node in nodes]
+    return [key for key in keys if key is not None]
+
+
+@functools.cache
+def always_save_keys() -> None:
+    """Called when one of our ops is first traced."""
+    if not torch_private.save_under_memory_budgets(_keys_in):
+        warnings.warn(
+            "gems_dropout: on this PyTorch, a compiled backward may draw another key if activation_memory_budget "
+            "is below 1. Pass key= there.",
+            RuntimeWarning,
+            stacklevel=1,
+        )

@@ -1,0 +1,44 @@
+"""Recognises a cast of a dropout's output, which is what a matmul saves under autocast."""
+
+from typing import Any
+
+import torch
+
+from gems_dropout.recompute.sightings import Sighting
+from gems_dropout.recompute.stand_ins import Recipe
+from gems_dropout.runtime import torch_private
+
+_RECIPE = "gems_dropout recipe"
+_RESHAPES = frozenset({"ViewBackward0", "UnsafeViewBackward0"})
+
+
+def mark(output: torch.Tensor, input: torch.Tensor, recipe: Recipe) -> bool:
+    """Make the output's casts known by their graph, if they would cost more than the input. True if so."""
+    is_worth_it = input.element_size() == 2 or torch_private.producer_saves(torch_private.base_of(input))
+    node: Any = output.grad_fn
+    if node is None or not is_worth_it:
+        return False
+    node.metadata[_RECIPE] = recipe
+    return True
+
+
+def recipe_for_cast(tensor: torch.Tensor) -> Recipe | None:
+    """For an untouched cast of a marked output, or a view of one."""
+    cast = torch_private.base_of(tensor)
+    node: Any = cast.grad_fn
+    if node is None or type(node).__name__ != "ToCopyBackward0" or torch_private.version(cast):
+        return None
+    node = node.next_functions[0][0]
+    while node is not None and type(node).__name__ in _RESHAPES:
+        node = node.next_functions[0][0]
+    source: Recipe | None = node and node.metadata.get(_RECIPE)
+    input = None if source is None else source.input.memory()
+    if source is None or input is None or source.output.changed or input.device != cast.device:
+        return None
+    sighting, rebuild_output = Sighting(cast), source.rebuild
+    dtype, _, shape, strides = sighting.view
+
+    def rebuild(input: torch.Tensor) -> torch.Tensor:
+        return input.new_empty_strided(shape, strides, dtype=dtype).copy_(rebuild_output(input).reshape(shape))
+
+    return Recipe(source.op, source.input, sighting, rebuild)

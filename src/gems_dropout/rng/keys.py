@@ -1,0 +1,70 @@
+"""How a kernel comes by the portable stream's key: from a tensor, as a number, or by drawing it as `randint` does."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from gems_dropout.rng import philox
+from gems_dropout.rng.mask import State, draw_of, drawing_state, read_word, reading_state, write_once
+from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.plan import Draft, Drawn, TensorSpec, Unsigned
+from gems_dropout.runtime.targets import target
+
+RANDINT_ADVANCE = 4
+
+_matches_randint: dict[torch.device, bool] = {}
+
+
+def key_state(draft: Draft, threshold: Unsigned, key: Any, is_needed_again: bool) -> State:
+    """`key` is a tensor, an int that the replayer passes as the seed, or else is to be drawn."""
+    # A caller's tensor is copied too, since it may be stepped before backward runs.
+    copy = draft.empty(torch.int64, (1,), (1,)) if is_needed_again else None
+    if isinstance(key, TensorSpec):
+        return reading_state(threshold, key, copy)
+    if isinstance(key, int):
+        return State(threshold, seed=Drawn.SEED, copy_ptr=copy)
+    return drawing_state(draft, threshold, RANDINT_ADVANCE, copy)
+
+
+@triton.jit
+def key_of(state: State) -> tl.tensor:
+    if state.source_ptr is not None:
+        key = read_word(state.source_ptr)
+    elif state.offset is None:
+        key = state.seed.to(tl.uint64)
+    else:
+        seed, offset = draw_of(state)
+        words = philox.block(seed, offset >> 2, tl.full((), 0, tl.uint64))
+        bits = (words[0].to(tl.uint64) << 32) | words[1].to(tl.uint64)
+        # Modulo the range, which is 2^64 - 1, and counted from -2^63.
+        key = tl.where(bits == tl.full((), 2**64 - 1, tl.uint64), 0, bits) ^ tl.full((), 2**63, tl.uint64)
+    if state.copy_ptr is not None:
+        write_once(state.copy_ptr, key)
+    return key
+
+
+def random_key(device: torch.device, generator: torch.Generator | None) -> torch.Tensor:
+    """`randint` is an op that compilers never merge, graphs replay afresh, and `vmap` has a rule for."""
+    if generator is None:
+        return torch.randint(-(2**63), 2**63 - 1, (1,), device=device)
+    return torch.randint(-(2**63), 2**63 - 1, (1,), device=generator.device, generator=generator).to(device)
+
+
+def _compare_with_randint(device: torch.device) -> bool:
+    seed, offset = 2**62 + 5, 2**34 + 4
+    generator = target.new_generator(device, seed, offset)
+    with torch_private.modes_suspended():
+        theirs = random_key(device, generator).to("cpu", non_blocking=True)
+        # An event, because programs that forbid synchronising forbid the other ways to wait.
+        target.device_module.current_stream(device).record_event().synchronize()
+        high, low, _, _ = philox.plain_blocks(*torch.tensor([seed, offset // 4], device="cpu").split(1))[0].tolist()
+        return (theirs.item(), generator.get_offset()) == ((high << 32 | low) - 2**63, offset + RANDINT_ADVANCE)
+
+
+def kernels_draw_as_randint(device: torch.device, *, may_ask: bool) -> bool:
+    """Whether this PyTorch's `randint` is known to give the key that `key_of` draws."""
+    if target.has_stock and may_ask and device not in _matches_randint:
+        _matches_randint[device] = _compare_with_randint(device)
+    return _matches_randint.get(device, False)

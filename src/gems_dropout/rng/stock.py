@@ -1,0 +1,216 @@
+"""The stock stream: which Philox word stock PyTorch's GPU kernels give to each element.
+
+docs/reproducibility.md defines it. Stock's threads take turns over the tensor, and each turn is a visit.
+"""
+
+import bisect
+import enum
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from gems_dropout.rng import philox
+from gems_dropout.rng.mask import Mask, State, draw_of, drawing_state, read_word, write_once
+from gems_dropout.runtime.compiling import constant
+from gems_dropout.runtime.plan import Chip, Draft, TensorSpec, Unsigned
+from gems_dropout.tiling import vectors
+from gems_dropout.tiling.indexing import Divisor, divide, divisor
+from gems_dropout.tiling.strides import Ints, cdiv, is_dense, memory_order, row_major, unshared
+from gems_dropout.tiling.vectors import (
+    Layout,
+    Space,
+    Span,
+    Walk,
+    consecutive_walk,
+    lanes,
+    layout,
+    locate,
+    repeated_items,
+    route,
+    span,
+    span_items,
+    span_tile,
+)
+
+STOCK_BLOCK_THREADS = 256
+STOCK_VECTOR_BYTES = 16
+MAX_NOISE_BYTES = 2**31  # Stock draws a larger noise tensor in several calls.
+
+
+class Revision(enum.IntEnum):
+    """The versions of stock's fused kernel. They differ for vectors of 2 and of 8 elements."""
+
+    BLOCK_PER_VISIT = 0  # PyTorch 2.11: each visit starts a new Philox block
+    PACKED = 1  # later: no word is skipped, and every word used is reserved
+
+
+class _Visits(NamedTuple):
+    threads: Span
+    stride: int  # vectors from one visit to the next
+    vectors: int
+    visits: tl.constexpr
+    width: tl.constexpr
+
+
+@triton.jit
+def _threads_and_visits(geometry: _Visits) -> tuple:
+    thread, turn = repeated_items(geometry.threads, geometry.visits)
+    return thread, tl.program_id(1).to(thread.dtype) * geometry.visits + turn
+
+
+@triton.jit
+def _visit_tile(geometry: _Visits) -> tuple:
+    thread, visit = _threads_and_visits(geometry)
+    index = visit * geometry.stride + thread
+    return index[:, None], ((thread < geometry.threads.total) & (index < geometry.vectors))[:, None]
+
+
+@triton.jit
+def _block(state: State, number: tl.tensor, thread: tl.tensor) -> tuple:
+    if state.source_ptr is not None:
+        seed, offset = read_word(state.source_ptr), read_word(state.source_ptr + 1)
+    else:
+        seed, offset = draw_of(state)
+    if state.copy_ptr is not None:
+        write_once(state.copy_ptr, seed)
+        write_once(state.copy_ptr + 1, offset)
+    # Both are far below 2^32, and saying so saves work on their high words.
+    number, thread = number.to(tl.uint32).to(tl.uint64), thread.to(tl.uint32).to(tl.uint64)
+    return philox.block(seed, (offset >> 2) + number, thread)
+
+
+@triton.jit
+def _draw_vectors(state: State, geometry: _Visits) -> tl.tensor:
+    """The vector pattern, 4 or 8 wide: a vector takes whole blocks of one thread."""
+    BLOCKS: tl.constexpr = geometry.width // 4
+    thread, visit = _threads_and_visits(geometry)
+    words = _block(state, (visit[None, :] * BLOCKS + lanes(BLOCKS))[:, None, :], thread[None, None, :])
+    return philox.along_vectors(words, (thread.shape[0], geometry.width)) < state.threshold.to(tl.uint32)
+
+
+@triton.jit
+def _draw_spread(state: State, geometry: _Visits) -> tl.tensor:
+    """The spread pattern: a vector takes one word from each of its threads, and a block serves four visits."""
+    thread = span_items(geometry.threads)[None, :] * geometry.width + lanes(geometry.width)
+    return philox.across_vectors(_block(state, tl.program_id(1), thread)) < state.threshold.to(tl.uint32)
+
+
+class _Elements(NamedTuple):
+    vectors: Span
+    positions: Layout
+    threads: Divisor
+    width: tl.constexpr
+    words_per_visit: tl.constexpr
+    paired: tl.constexpr
+
+
+@triton.jit
+def _draw_elements(state: State, geometry: _Elements) -> tl.tensor:
+    """Any pattern in any order, at the price of a block for each position."""
+    position = locate(span_tile(geometry.vectors)[0], geometry.positions)
+    visit, thread = divide(position // geometry.width, geometry.threads)
+    draw = visit * geometry.words_per_visit + (position & (geometry.width - 1))
+    words = _block(state, draw >> 2, thread)
+    if geometry.paired:
+        bits = philox.pick(words, draw).to(tl.uint64) ^ (philox.pick(words, draw + 1).to(tl.uint64) << 21)
+        keep = bits < state.threshold.to(tl.uint64)
+    else:
+        keep = philox.pick(words, draw) < state.threshold.to(tl.uint32)
+    return keep
+
+
+class StockPattern(NamedTuple):
+    strides: Ints
+    threads: int
+    width: int = 1  # elements per visit; 1 is the spread pattern
+    words_per_visit: int = 1
+    paired: bool = False  # two words make one 53-bit number
+    start: int = 0
+
+    def walk(self, space: Space) -> Walk:
+        is_shared = 0 in self.strides and unshared(space.shape, self.strides) != space.shape
+        if is_shared or self.paired or self.width == 2 or not space.is_innermost(self.strides):
+            return self._walk_elements(space)
+        if self.width == 1:
+            return self._walk_visits(space, _draw_spread, space.width, self.threads // space.width, visits=4)
+        return self._walk_visits(space, _draw_vectors, self.width, self.threads, vectors.VECTORS_PER_THREAD)
+
+    def _walk_visits(self, space: Space, draw: object, width: int, stride: int, visits: int) -> Walk:
+        count = space.numel // width
+        threads = span(space, min(stride, count), width * visits, per_thread=1)
+        geometry = _Visits(threads, stride, count, constant(visits), constant(width))
+        grid = (threads.programs, cdiv(count, stride * visits))
+        return Walk(route(_visit_tile, draw, geometry), grid, memory_order(self.strides), width)
+
+    def _walk_elements(self, space: Space) -> Walk:
+        geometry = _Elements(
+            span(space, space.numel // space.width, space.width),
+            layout(space.shape, self.strides, space.order, space.width),
+            divisor(self.threads),
+            *map(constant, (self.width, self.words_per_visit, self.paired)),
+        )
+        return consecutive_walk(space, _draw_elements, geometry)
+
+
+def thread_count(count: int, chip: Chip) -> int:
+    resident = chip.multiprocessors * (chip.threads_per_multiprocessor // STOCK_BLOCK_THREADS)
+    return STOCK_BLOCK_THREADS * min(cdiv(count, STOCK_BLOCK_THREADS), resident)
+
+
+def vector_width(input: TensorSpec) -> int:
+    """How many elements stock's fused kernel takes per visit."""
+    if not is_dense(input.shape, input.strides):
+        return 1
+    size = input.dtype.itemsize
+    return math.gcd(STOCK_VECTOR_BYTES // size, input.numel, input.misalignment // size)
+
+
+@functools.lru_cache(maxsize=1024)
+def _threshold(keep_probability: float, is_double: bool, paired: bool) -> int:
+    """The first word that stock drops. Its uniform number never falls as the word grows."""
+    if paired:
+        return bisect.bisect_left(range(2**53), keep_probability, key=lambda bits: bits * 2.0**-53 + 2.0**-54)
+
+    def uniform(word: int) -> float:
+        return float(np.float32(float(np.float32(word)) * 2.0**-32 + 2.0**-33))
+
+    limit = keep_probability if is_double else float(np.float32(keep_probability))
+    return bisect.bisect_left(range(2**32), limit, key=uniform)
+
+
+def _state(draft: Draft, threshold: int, advance: int, is_needed_again: bool) -> State:
+    # A graph's backward may be another graph, with another offset, so the forward notes its own.
+    copy = draft.empty(torch.int64, (2,), (1,)) if draft.is_captured and is_needed_again else None
+    return drawing_state(draft, Unsigned(threshold), advance, copy)
+
+
+def draw_fused(
+    draft: Draft, input: TensorSpec, keep_probability: float, revision: Revision, *, is_needed_again: bool = False
+) -> Mask:
+    """Make the plan advance the generator as `native_dropout` does on this input, and return its mask."""
+    count, width, is_packed = input.numel, vector_width(input), revision is Revision.PACKED
+    threads = thread_count(count, draft.chip)
+    if width == 1:
+        pattern = StockPattern(row_major(input.shape), threads)
+    else:
+        pattern = StockPattern(input.strides, threads, width, words_per_visit=width if is_packed else max(width, 4))
+    reserved = max(width, 4) if is_packed else 4
+    threshold = _threshold(keep_probability, input.dtype == torch.float64, False)
+    return Mask(pattern, _state(draft, threshold, reserved * cdiv(count, reserved * threads), is_needed_again))
+
+
+def draw_noise(
+    draft: Draft, dtype: torch.dtype, shape: Ints, strides: Ints, keep_probability: float, *, is_needed_again: bool
+) -> Mask:
+    """Make the plan advance the generator as `bernoulli_` does on such a noise tensor, and return its mask."""
+    count, paired = math.prod(shape), dtype == torch.float64
+    threads, words = thread_count(count, draft.chip), 2 if paired else 1
+    broadcast = tuple([stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)])
+    threshold, advance = _threshold(keep_probability, paired, paired), 4 * cdiv(count * words, 4 * threads)
+    pattern = StockPattern(broadcast, threads, words_per_visit=words, paired=paired)
+    return Mask(pattern, _state(draft, threshold, advance, is_needed_again))

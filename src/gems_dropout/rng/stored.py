@@ -1,0 +1,41 @@
+"""A mask that already lies in memory, as bytes or as the noise that stock multiplies by."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from gems_dropout.rng.mask import Mask, State
+from gems_dropout.runtime.plan import TensorSpec
+from gems_dropout.tiling.strides import Ints
+from gems_dropout.tiling.vectors import Layout, Space, Span, Walk, consecutive_walk, layout, locate, span, span_tile
+
+
+class _Geometry(NamedTuple):
+    vectors: Span
+    place: Layout
+
+
+@triton.jit
+def _read(state: State, geometry: _Geometry) -> tl.tensor:
+    index, valid = span_tile(geometry.vectors)
+    return tl.load(state.source_ptr + locate(index, geometry.place), valid)
+
+
+class StoredPattern(NamedTuple):
+    strides: Ints
+    start: int = 0
+
+    def walk(self, space: Space) -> Walk:
+        place = layout(space.shape, self.strides, space.order, space.width)
+        # Gathering single bytes takes longer, so a second vector shares the wait.
+        vectors = span(space, space.numel // space.width, space.width, per_thread=2 if place.straddles.value else 0)
+        return consecutive_walk(space, _read, _Geometry(vectors, place))
+
+
+def stored_mask(mask: TensorSpec, shape: Ints) -> Mask:
+    """`mask`, broadcast to `shape`."""
+    added = len(shape) - len(mask.shape)
+    sizes = zip(mask.shape, shape[added:], mask.strides, strict=True)
+    strides = (0,) * added + tuple([stride * (size == wanted) for size, wanted, stride in sizes])
+    return Mask(StoredPattern(strides), State(source_ptr=mask))

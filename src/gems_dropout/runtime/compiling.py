@@ -1,0 +1,101 @@
+"""From a launch's arguments to the variant of its kernel that takes them.
+
+A variant is fixed by each tensor's dtype and 16-byte alignment, by which indices fit in 32 bits, and by the
+constants. Nothing is tuned at run time, which would rerun in-place kernels.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+
+from gems_dropout.runtime.plan import ALIGNMENT, Drawn, Launch, TensorSpec, Unsigned
+
+TRITON_TYPES = {
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+    torch.int64: tl.int64,
+    torch.uint8: tl.uint8,
+    torch.bool: tl.uint8,
+}
+_SIGNATURE_NAMES = {tl.int64: "i64", tl.uint8: "u8"}
+
+# One object for each value, so that a variant can be looked up by identity. The values are the source's own few.
+constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
+
+
+class Parameters(NamedTuple):
+    """A launch's arguments as the driver takes them: flat, and without the constants."""
+
+    variant: tuple
+    values: list[int | float]
+    patches: list[tuple[int, int]]  # a position in `values`, and the slot whose address or draw goes there
+
+
+def _flatten(parts: tuple, variant: list, values: list, patches: list) -> None:
+    # This is the inner loop of a first call, so the commonest kinds come first.
+    for part in parts:
+        kind = type(part)
+        if kind is int:
+            variant.append(part < 2**31)
+            values.append(part)
+        elif kind is tl.constexpr or part is None:
+            variant.append(id(part))
+        elif kind is TensorSpec or kind is Drawn:
+            variant.append(id(part) if kind is Drawn else (part.dtype, not part.misalignment))
+            patches.append((len(values), part.slot))
+            values.append(0)
+        elif kind is float or kind is Unsigned:
+            variant.append(kind)
+            values.append(part)
+        else:
+            variant.append((kind, len(part)))
+            _flatten(part, variant, values, patches)
+
+
+def parameters_of(launch: Launch) -> Parameters:
+    variant = [id(launch.kernel), launch.warps, launch.fuse_products]
+    values: list[int | float] = []
+    patches: list[tuple[int, int]] = []
+    _flatten(launch.arguments, variant, values, patches)
+    return Parameters(tuple(variant), values, patches)
+
+
+def like(original: tuple, items: list) -> tuple:
+    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
+
+
+def _pointer_type(dtype: torch.dtype) -> str:
+    element = TRITON_TYPES[dtype]
+    return "*" + _SIGNATURE_NAMES.get(element, element.name)
+
+
+def compile_kernel(launch: Launch, gpu: Any = None) -> Any:
+    """Compile for the current GPU, or without one for a `GPUTarget`."""
+    constants: dict[tuple[int, ...], Any] = {}
+    attributes: dict[tuple[int, ...], list] = {}
+
+    def type_of(part: Any, path: tuple[int, ...]) -> str | tuple:
+        if part is None or isinstance(part, tl.constexpr):
+            constants[path] = getattr(part, "value", None)
+            return "constexpr"
+        if isinstance(part, TensorSpec):
+            if not part.misalignment:
+                attributes[path] = [["tt.divisibility", ALIGNMENT]]
+            return _pointer_type(part.dtype)
+        if isinstance(part, tuple):
+            return like(part, [type_of(item, (*path, at)) for at, item in enumerate(part)])
+        if isinstance(part, Drawn):
+            return _pointer_type(part.dtype) if part.dtype else "u64"
+        if isinstance(part, float | Unsigned):
+            return "fp64" if isinstance(part, float) else "u64"
+        return "i32" if part < 2**31 else "i64"
+
+    signature = dict(zip(launch.kernel.arg_names, type_of(launch.arguments, ()), strict=True))
+    options = {"num_warps": launch.warps, "enable_fp_fusion": launch.fuse_products}
+    return triton.compile(ASTSource(launch.kernel, signature, constants, attributes), target=gpu, options=options)

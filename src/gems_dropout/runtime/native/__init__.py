@@ -1,0 +1,1 @@
+"""The native replayer: its C++, and the Python that builds and loads it."""

@@ -1,0 +1,162 @@
+"""Plans: all that a call does, as data that either replayer can run.
+
+A plan numbers its tensors in slots: first the call's arguments, then the buffers that it allocates.
+"""
+
+import ctypes
+import enum
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+Ints = tuple[int, ...]
+
+ALIGNMENT = 16  # bytes in the widest load
+MAX_PLANS = 8192  # that a replayer keeps; the oldest goes first
+
+
+class Chip(NamedTuple):
+    """What a planner knows about a device. Stock lays out its random numbers by the first two."""
+
+    multiprocessors: int
+    threads_per_multiprocessor: int
+    shared_memory_bytes: int
+    max_warps: int
+    interpreted: bool = False  # Each program then costs milliseconds, so tiles are large.
+
+
+H100 = Chip(multiprocessors=132, threads_per_multiprocessor=2048, shared_memory_bytes=227 * 1024, max_warps=32)
+
+
+class TensorSpec(NamedTuple):
+    """A tensor without its memory. Among a kernel's arguments it stands for the tensor's address."""
+
+    slot: int
+    dtype: torch.dtype
+    shape: Ints
+    strides: Ints
+    misalignment: int = 0  # the address modulo ALIGNMENT
+    needs_grad: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+class Draw(NamedTuple):
+    """A call's place in the generator's stream.
+
+    A graph reads its seed and offset anew on each replay. During capture `seed` and `offset_address` therefore say
+    where those lie, and `offset` counts from the graph's start.
+    """
+
+    seed: int = 0
+    offset: int = 0
+    offset_address: int = 0
+
+
+class Drawn(enum.Enum):
+    """Among a kernel's arguments, a field of the call's `Draw`: its slot, counted from the end, and its type."""
+
+    SEED = -3, None
+    OFFSET = -2, None
+    SEED_ADDRESS = -3, torch.int64
+    OFFSET_ADDRESS = -1, torch.int64
+
+    def __init__(self, slot: int, dtype: torch.dtype | None) -> None:
+        self.slot, self.dtype = slot, dtype
+
+
+class Unsigned(int):
+    """A kernel argument of type uint64. A plain int is an index, and an int32 wherever it fits."""
+
+
+class Launch(NamedTuple):
+    """`arguments` holds `TensorSpec`s, `Drawn`s, numbers, `constant`s, None, and tuples of those."""
+
+    kernel: Any
+    grid: tuple[int, int]
+    arguments: tuple
+    warps: int = 4
+    fuse_products: bool = False  # Fusing a product into a sum skips a rounding, which the bit-exact kernels need.
+
+
+class Counter(ctypes.c_int64):
+    """A number that both replayers add to."""
+
+    @property
+    def address(self) -> int:
+        return ctypes.addressof(self)
+
+
+Tallies = tuple[tuple[Counter, int], ...]
+
+
+class Derivative(NamedTuple):
+    """The backward of a plan. Its arguments are the gradients of `outputs`, then the `saved` tensors.
+
+    Both functions give a gradient, or None, for each of `inputs`.
+    """
+
+    inputs: tuple[TensorSpec | None, ...]
+    outputs: tuple[TensorSpec, ...]
+    saved: tuple[TensorSpec | None, ...]
+    plan: Callable[..., "Plan | Declined"]  # plan(draft, *arguments)
+    formula: Callable[..., Sequence[torch.Tensor | None]]  # formula(draw, *arguments), in differentiable operations
+
+
+class Rebuild(NamedTuple):
+    """How to make a plan's first result again: `plan(draft, input, *held)`."""
+
+    plan: Callable[..., "Plan"]
+    input: TensorSpec
+    held: tuple[TensorSpec, ...]
+
+
+class Plan(NamedTuple):
+    results: tuple[TensorSpec | None, ...]
+    buffers: Sequence[TensorSpec] = ()
+    launches: Sequence[Launch] = ()
+    advance: int = 0  # of the generator's offset
+    written: TensorSpec | None = None  # the argument that is changed in place
+    derivative: Derivative | None = None
+    rebuild: Rebuild | None = None
+    tallies: Tallies = ()
+    observer: Callable[[Draw, Sequence], None] | None = None  # is shown the draw and the slots after each run
+    fits_any_tensor: bool = False  # The arguments that are not tensors decide alone.
+    is_lasting: bool = True  # Otherwise the next such call is decided anew.
+
+
+class Declined(NamedTuple):
+    """In place of a plan: the caller gets `answer`, and has to do the work itself."""
+
+    answer: Any = None
+    tallies: Tallies = ()
+    is_lasting: bool = True
+
+
+class Draft:
+    """A plan in the making."""
+
+    def __init__(self, chip: Chip, arguments: int, *, is_captured: bool = False) -> None:
+        self.chip = chip
+        self.is_captured = is_captured
+        self.advance = 0
+        self.launches: list[Launch] = []
+        self._buffers: list[TensorSpec] = []
+        self._arguments = arguments
+
+    def empty(self, dtype: torch.dtype, shape: Ints, strides: Ints) -> TensorSpec:
+        buffer = TensorSpec(self._arguments + len(self._buffers), dtype, shape, strides)
+        self._buffers.append(buffer)
+        return buffer
+
+    def finish(self, *results: TensorSpec | None, **fields: Any) -> Plan:
+        return Plan(results, self._buffers, self.launches, self.advance, **fields)
+
+
+def spec_of(slot: int, tensor: torch.Tensor) -> TensorSpec:
+    needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+    return TensorSpec(slot, tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % ALIGNMENT, needs_grad)

@@ -1,0 +1,236 @@
+"""All that differs between a GPU and Triton's interpreter, behind the one object `target`."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+
+from gems_dropout.runtime import torch_private, triton_private
+from gems_dropout.runtime.compiling import compile_kernel, like, parameters_of
+from gems_dropout.runtime.locks import fork_safe_lock
+from gems_dropout.runtime.plan import H100, Chip, Drawn, Launch, TensorSpec
+
+Start = Callable[[Sequence[int]], None]  # takes each slot's address, then the fields of the draw
+
+
+class DriverCall(NamedTuple):
+    """A launch as `cuLaunchKernel` takes it."""
+
+    function: int
+    grid: tuple[int, int]
+    threads: int
+    shared_bytes: int
+    words: bytes  # eight for each parameter
+    patches: list[tuple[int, int]]
+
+
+class Step(NamedTuple):
+    """A launch that is ready to run. It owns its kernel, which Triton unloads when the last owner goes."""
+
+    launch: Launch
+    compiled: Any = None
+    driver_call: DriverCall | None = None  # None leaves it to Triton's own launcher.
+
+
+def _varies(part: Any) -> bool:
+    return isinstance(part, TensorSpec | Drawn) or (isinstance(part, tuple) and any(map(_varies, part)))
+
+
+def _filler(part: Any, as_pointer: Callable[[int, torch.dtype], Any] | None) -> Callable[[Sequence[int]], Any]:
+    """A function that gives `part` with a call's addresses and draw filled in."""
+    if isinstance(part, TensorSpec | Drawn):
+        slot, dtype = part.slot, part.dtype
+        if as_pointer and dtype:
+            return lambda values: as_pointer(values[slot], dtype)
+        return lambda values: values[slot]
+    varying = [(at, _filler(item, as_pointer)) for at, item in enumerate(part) if _varies(item)]
+
+    def filled(values: Sequence[int]) -> tuple:
+        items = list(part)
+        for at, fill in varying:
+            items[at] = fill(values)
+        return like(part, items)
+
+    return filled
+
+
+class Gpu:
+    device_type = "cuda"
+    device_module: Any = torch.cuda
+    has_stock = True
+    rounds_to_bf16 = True
+    # Under the Python replayer a step with smaller tensors waits for the host, where stock is cheaper.
+    python_min_elements = 2**24
+
+    def __init__(self) -> None:
+        self.kernels: dict[tuple, tuple[Any, Any, struct.Struct]] = {}  # by device and variant
+
+    def serves(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cuda
+
+    def is_present(self) -> bool:
+        """Unlike `is_available`, this leaves the driver alone, so a script can still fork or choose its GPUs."""
+        return torch.cuda.device_count() > 0
+
+    def current_device(self) -> torch.device:
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def name(self) -> str:
+        return torch.cuda.get_device_name()
+
+    @staticmethod
+    @functools.cache
+    def chip(device: torch.device) -> Chip:
+        properties = torch.cuda.get_device_properties(device)
+        return Chip(
+            properties.multi_processor_count,
+            properties.max_threads_per_multi_processor,
+            shared_memory_bytes=getattr(properties, "shared_memory_per_block_optin", 48 * 1024),
+            max_warps=1024 // properties.warp_size,
+        )
+
+    own_chip = chip
+
+    def is_capturing(self, device: torch.device) -> bool:
+        """Whether work sent to this device is being recorded into a graph."""
+        if device.index == torch_private.current_device_index():
+            return torch.cuda.is_current_stream_capturing()
+        with torch.cuda.device(device):
+            return torch.cuda.is_current_stream_capturing()
+
+    def default_generator(self, device: torch.device) -> Any:
+        return torch.cuda.default_generators[device.index]
+
+    def new_generator(self, device: torch.device, seed: int, offset: int) -> Any:
+        generator = torch.Generator(device).manual_seed(seed)
+        generator.set_offset(offset)
+        return generator
+
+    def prepare(self, launch: Launch, device: torch.device) -> Step:
+        variant, values, patches = parameters_of(launch)
+        kernel = self.kernels.get((device, variant))
+        if kernel is None:
+            with torch.cuda.device(device):
+                compiled = compile_kernel(launch)
+                handle = triton_private.load(compiled, len(values))
+            packing = struct.Struct("".join("d" if isinstance(value, float) else "Q" for value in values))
+            kernel = self.kernels.setdefault((device, variant), (compiled, handle, packing))
+        compiled, handle, packing = kernel
+        if handle is None:
+            return Step(launch, compiled)
+        function, threads, shared_bytes, trailing = handle
+        words = packing.pack(*values) + trailing
+        return Step(launch, compiled, DriverCall(function, launch.grid, threads, shared_bytes, words, patches))
+
+    def starter(self, step: Step, device: torch.device) -> Start:
+        """Starts the step from Python, on the device's current stream."""
+        fill, run = _filler(step.launch.arguments, None), triton_private.runner(step.compiled, step.launch.grid)
+        index = device.index
+
+        def start(values: Sequence[int]) -> None:
+            if index == torch_private.current_device_index():
+                return run(torch_private.current_stream_handle(index), fill(values))
+            with torch.cuda.device(index):
+                return run(torch_private.current_stream_handle(index), fill(values))
+
+        return start
+
+
+@dataclasses.dataclass
+class EmulatedGenerator:
+    """Stands in for a GPU's generator."""
+
+    seed: int
+    offset: int
+    chip: Chip
+
+    def initial_seed(self) -> int:
+        return self.seed
+
+    def get_offset(self) -> int:
+        return self.offset
+
+    def set_offset(self, offset: int) -> None:
+        self.offset = offset
+
+
+class _CpuModule:
+    """`torch.cpu`, with the device guard that FlagGems-style launchers expect."""
+
+    device = contextlib.nullcontext
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch.cpu, name)
+
+
+def _borrowed(address: int, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor that owns no memory. The interpreter's reference cycles would keep a real one alive."""
+    return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
+
+
+class Interpreter:
+    """Runs the kernels on CPU tensors, as an H100 would unless `emulate_cuda` names another GPU."""
+
+    device_type = "cpu"
+    device_module: Any = _CpuModule()
+    has_stock = False  # The CPU's own dropout follows another stream.
+    rounds_to_bf16 = False  # It truncates, and misreads subnormals.
+    python_min_elements = 0  # A call that went to stock would change its mask.
+
+    def __init__(self) -> None:
+        self.emulated: list[EmulatedGenerator] = []  # for all threads, as a GPU's generator is
+        self._lock = fork_safe_lock()  # The interpreter keeps the running program's index in a global.
+
+    def serves(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cpu
+
+    def is_present(self) -> bool:
+        return True
+
+    def current_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def name(self) -> str:
+        return "CPU interpreter"
+
+    def chip(self, device: torch.device) -> Chip:
+        return self.emulated[-1].chip if self.emulated else self.own_chip(device)
+
+    def own_chip(self, device: torch.device) -> Chip:
+        return H100._replace(interpreted=True)
+
+    def is_capturing(self, device: torch.device) -> bool:
+        return False
+
+    def default_generator(self, device: torch.device) -> Any:
+        return self.emulated[-1] if self.emulated else torch.default_generator
+
+    def new_generator(self, device: torch.device, seed: int, offset: int) -> Any:
+        return EmulatedGenerator(seed, offset, self.own_chip(device))
+
+    def prepare(self, launch: Launch, device: torch.device) -> Step:
+        return Step(launch)
+
+    def starter(self, step: Step, device: torch.device) -> Start:
+        launch, fill = step.launch, _filler(step.launch.arguments, _borrowed)
+
+        def start(values: Sequence[int]) -> None:
+            with self._lock, np.errstate(all="ignore"), torch_private.modes_suspended():
+                launch.kernel[launch.grid](*fill(values))
+
+        return start
+
+
+target: Gpu | Interpreter = Interpreter() if triton.knobs.runtime.interpret else Gpu()
+
+
+def is_capturing(device: torch.device) -> bool:
+    """For any device."""
+    return device.type == target.device_type and target.is_capturing(device)
