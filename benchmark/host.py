@@ -21,6 +21,7 @@ from benchmark.contenders import OURS, STOCK, enabled
 from gems_dropout import functional
 from gems_dropout.backend import probes, selfcheck
 from gems_dropout.backend.table import OPS
+from gems_dropout.runtime.planned import forget_plans
 
 TURNS = 21
 CALLS = 200
@@ -112,6 +113,7 @@ def one_off_costs() -> list[dict]:
 
     def self_check() -> None:
         selfcheck.verdicts.clear()
+        forget_plans()
         F.dropout(tokens, P)
 
     tokens = torch.randn(8 * 512 * 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)

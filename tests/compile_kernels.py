@@ -22,7 +22,7 @@ from gems_dropout.runtime.compiling import compile_kernel
 from gems_dropout.runtime.plan import H100, Draft, spec_of
 from gems_dropout.runtime.planned import forget_plans
 from gems_dropout.runtime.prepared import Prepared
-from gems_dropout.runtime.targets import target
+from gems_dropout.runtime.targets import Interpreter, target
 from gems_dropout.tiling.vectors import Route
 
 TARGETS = {
@@ -114,6 +114,11 @@ OTHERS = {
     "portable transposed": lambda: functional.dropout(empty(65, 33).T, 0.1),
     "keep_mask": lambda: functional.keep_mask((64, 64), 0.1, 1),
     "exact gelu": lambda: fused("gelu", 1001, torch.float64),
+    "frozen weight": lambda: with_backward(
+        lambda bias: functional.dropout_add_norm(empty(8, 64), None, empty(64), bias), empty(64)
+    ),
+    "fused in eval": lambda: functional.fused_dropout(empty(8, 64), 0.1, False, residual=empty(8, 64)),
+    "norm in eval": lambda: functional.dropout_add_norm(empty(8, 64), empty(8, 64), empty(64), training=False),
     "fp16 norm": lambda: norm("layer", 768, torch.float16),
     "rms norm": lambda: norm("rms", 101, torch.float64),
     **{name: lambda name=name: fused(name, dtype=torch.float32) for name in ACTIVATIONS if name != "gelu"},
@@ -132,6 +137,7 @@ def describe(case, launch, compiled):
 def compile_all(gpu, cases, report):
     target.serves, target.chip, target.is_capturing = lambda tensor: True, lambda device: H100, lambda device: False
     target.starter = lambda step, device: lambda values: None
+    target.allocate = Interpreter().allocate
     target.default_generator = lambda device: torch.default_generator
     for case, run in cases.items():
         target.prepare = lambda launch, _, case=case: report(case, launch, compile_kernel(launch, TARGETS[gpu]))

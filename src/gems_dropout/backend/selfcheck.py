@@ -15,6 +15,7 @@ from gems_dropout.backend.table import OPS
 from gems_dropout.ops.redrawn import Keeps
 from gems_dropout.rng.stock import Revision
 from gems_dropout.runtime.generator import reserve
+from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.native import loading
 from gems_dropout.runtime.plan import Draw, Plan
 from gems_dropout.runtime.planned import Planned
@@ -26,6 +27,7 @@ MAX_CALLS_BETWEEN_TRIES = 1024
 verdicts: dict[Kind, Revision | None] = {}  # None if stock matches no revision
 _calls_unchecked: collections.Counter[Kind] = collections.Counter()
 _warned: set[torch.device] = set()
+_lock = fork_safe_lock()
 
 
 def _plan(source: int, name: str, revision: int, *arguments: Any) -> Plan:
@@ -93,18 +95,25 @@ def _warn_of_mismatch(kind: Kind) -> None:
         )
 
 
+def _try_probing(kind: Kind) -> None:
+    """While memory is short, tries grow rarer."""
+    calls = _calls_unchecked[kind] + 1
+    if calls.bit_count() == 1 or calls % MAX_CALLS_BETWEEN_TRIES == 0:
+        try:
+            verdicts[kind] = probe(kind)
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+                raise
+    if kind not in verdicts:
+        _calls_unchecked[kind] = calls
+    elif verdicts[kind] is None:
+        _warn_of_mismatch(kind)
+
+
 def has_verdict(kind: Kind, *, may_probe: bool) -> bool:
-    """Whether `verdicts` holds the kind, after probing it if need be. While memory is short, tries grow rarer."""
+    """Whether `verdicts` holds the kind, after probing it if need be."""
     if kind not in verdicts and may_probe:
-        _calls_unchecked[kind] += 1
-        calls = _calls_unchecked[kind]
-        if calls.bit_count() == 1 or calls % MAX_CALLS_BETWEEN_TRIES == 0:
-            try:
-                verdicts[kind] = probe(kind)
-            except RuntimeError as error:
-                if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
-                    raise
-            else:
-                if verdicts[kind] is None:
-                    _warn_of_mismatch(kind)
+        with _lock:
+            if kind not in verdicts:
+                _try_probing(kind)
     return kind in verdicts

@@ -78,7 +78,8 @@ def forward(
     tensors = (output, total, moments, input, residual, *parameters)
     constants = constant(centred), constant(shrinks and total_dtype == torch.float16)
     arguments = (*tensors, mask.state, mask.scale, eps, rows, *geometry, *constants)
-    draft.launches.append(Launch(dropout_add_norm_kernel, rows.grid, arguments, warps, fuse_products=True))
+    # Left to fuse products itself, the compiler would round the row sums by where the key comes from.
+    draft.launches.append(Launch(dropout_add_norm_kernel, rows.grid, arguments, warps))
     return output, total, moments
 
 

@@ -89,5 +89,13 @@ def sum_columns(draft: Draft, partial_sums: TensorSpec, results: Sequence[Spec],
     if draft.chip.interpreted:
         rows, columns = next_power_of_2(groups), min(next_power_of_2(width), INTERPRETER_BLOCK)
     passes = constant(1) if draft.chip.interpreted else cdiv(groups, rows)
-    arguments = (tuple(results), spacing, partial_sums, groups, width, passes, constant(rows), constant(columns))
+    arguments = (
+        tuple(results),
+        spacing,
+        partial_sums,
+        groups,
+        width,
+        passes,
+        *map(constant, (len(results), rows, columns)),
+    )
     draft.launches.append(Launch(dropout_column_sums_kernel, (cdiv(width, columns), len(results)), arguments, warps=8))

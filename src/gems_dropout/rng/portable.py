@@ -4,6 +4,7 @@ Users store keys, so this definition never changes.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -147,7 +148,7 @@ class PortablePattern(NamedTuple):
     strides: Ints
     start: int = 0
 
-    def fills_blocks(self, runs: list[Run]) -> bool:
+    def fills_blocks(self, runs: Sequence[Run]) -> bool:
         """Whether one run steps through whole blocks, and the others only move from block to block."""
         along = [run for run in runs if run.stride % 4]
         if self.start % 4 or len(along) != 1 or along[0].stride != 1:
@@ -170,7 +171,7 @@ class PortablePattern(NamedTuple):
         geometry = _Elements(vectors, layout(space.shape, self.strides, space.order, space.width), self.start)
         return consecutive_walk(space, _draw_elements, geometry)
 
-    def _walk_groups(self, space: Space, runs: list[Run]) -> Walk:
+    def _walk_groups(self, space: Space, runs: Sequence[Run]) -> Walk:
         width = math.gcd(space.width, runs[0].size)
         size = max(width, 4)
         groups = span(space, cdiv(space.numel, size), size)
@@ -178,7 +179,7 @@ class PortablePattern(NamedTuple):
         geometry = _Groups(vectors, groups, steps(runs), self.start, *map(constant, (size, width)))
         return consecutive_walk(space._replace(width=width), _draw_groups, geometry)
 
-    def _walk_across(self, space: Space, runs: list[Run]) -> Walk:
+    def _walk_across(self, space: Space, runs: Sequence[Run]) -> Walk:
         gap = math.prod(run.size for run in runs[: [run.stride for run in runs].index(1)])
         width = math.gcd(space.width, gap)
         quartets = span(space, space.numel // (4 * width), 4 * width, per_thread=1)

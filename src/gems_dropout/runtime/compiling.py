@@ -24,6 +24,8 @@ TRITON_TYPES = {
     torch.bool: tl.uint8,
 }
 _SIGNATURE_NAMES = {tl.int64: "i64", tl.uint8: "u8"}
+_Constant = tl.constexpr
+_LEAVES = frozenset({TensorSpec, Drawn, float, Unsigned})
 
 # One object for each value, so that a variant can be looked up by identity. The values are the source's own few.
 constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
@@ -41,21 +43,21 @@ def _flatten(parts: tuple, variant: list, values: list, patches: list) -> None:
     # This is the inner loop of a first call, so the commonest kinds come first.
     for part in parts:
         kind = type(part)
-        if kind is int:
+        if kind is _Constant or part is None:
+            variant.append(id(part))
+        elif kind is int:
             variant.append(part < 2**31)
             values.append(part)
-        elif kind is tl.constexpr or part is None:
-            variant.append(id(part))
+        elif kind not in _LEAVES:
+            variant += kind, len(part)
+            _flatten(part, variant, values, patches)
         elif kind is TensorSpec or kind is Drawn:
-            variant.append(id(part) if kind is Drawn else (part.dtype, not part.misalignment))
+            variant += (id(part),) if kind is Drawn else (part.dtype, not part.misalignment)
             patches.append((len(values), part.slot))
             values.append(0)
-        elif kind is float or kind is Unsigned:
+        else:
             variant.append(kind)
             values.append(part)
-        else:
-            variant.append((kind, len(part)))
-            _flatten(part, variant, values, patches)
 
 
 def parameters_of(launch: Launch) -> Parameters:

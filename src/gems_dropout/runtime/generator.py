@@ -12,13 +12,14 @@ from gems_dropout.runtime.targets import target
 # Where reading an offset and writing it back are two calls, our other draws hold this too.
 generator_lock = fork_safe_lock()
 reserve_natively: Callable[[torch.Generator, int], tuple[int, int]] | None = None  # once that replayer is loaded
+_CPU = torch.device("cpu")  # Reading a device's type formats a new string each time.
 
 
 def reserve(device: torch.device, increment: int, generator: Any = None) -> tuple[int, int]:
     """The seed and offset of `increment` words per thread, a multiple of 4, that no other call gets."""
     source = generator or target.default_generator(device)
     if isinstance(source, torch.Generator):
-        if device.type == "cpu":
+        if device == _CPU:
             # The CPU generator has no offset, so each call takes a whole seed from it.
             seed = torch.empty((), dtype=torch.int64, device=device).random_(-(2**63), None, generator=source)
             return int(seed) % 2**64, 0

@@ -57,6 +57,9 @@ class Draw(NamedTuple):
     offset_address: int = 0
 
 
+NO_DRAW = Draw()
+
+
 class Drawn(enum.Enum):
     """Among a kernel's arguments, a field of the call's `Draw`: its slot, counted from the end, and its type."""
 
@@ -158,5 +161,5 @@ class Draft:
 
 
 def spec_of(slot: int, tensor: torch.Tensor) -> TensorSpec:
-    needs_grad = tensor.requires_grad and torch.is_grad_enabled()
-    return TensorSpec(slot, tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % ALIGNMENT, needs_grad)
+    shape, needs_grad = tuple(tensor.shape), tensor.requires_grad and torch.is_grad_enabled()
+    return TensorSpec(slot, tensor.dtype, shape, tensor.stride(), tensor.data_ptr() % ALIGNMENT, needs_grad)

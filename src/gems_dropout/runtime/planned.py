@@ -10,7 +10,7 @@ import torch
 
 from gems_dropout.runtime import replay, torch_private
 from gems_dropout.runtime.native import loading
-from gems_dropout.runtime.plan import Declined, Draw, Plan
+from gems_dropout.runtime.plan import NO_DRAW, Declined, Draw, Plan
 from gems_dropout.runtime.prepared import Decide, Prepared, draft_for, prepare
 from gems_dropout.runtime.targets import EmulatedGenerator, Interpreter, target
 
@@ -53,19 +53,24 @@ class Planned:
         return self._decide(*arguments) if _has_served_tensor(arguments) else Declined()
 
     def in_python(self, source: Any, *arguments: Any) -> Any:
-        kind = type(source)
-        draw = source if kind is Draw else Draw(source % 2**64) if kind is int else Draw()
-        arguments = (0 if kind is int or kind is Draw else source, *arguments)
+        kind, draw = type(source), NO_DRAW
+        if kind is int or kind is Draw:
+            source, draw = 0, Draw(source % 2**64) if kind is int else source
+        arguments = (source, *arguments)
         signature = replay.signature_of(arguments)
         if signature is None:
             return None
-        if self._writes and isinstance(arguments[1], torch.Tensor):
+        if self._writes and type(arguments[1]) in torch_private.PLAIN_CLASSES:
             signature.append(torch_private.write_state(arguments[1]))
         verdict = replay.verdict_for(self._decide, arguments, signature)
         if isinstance(verdict, Declined):
             return verdict.answer
-        with torch.profiler.record_function(self._name) if torch_private.is_profiling() else contextlib.nullcontext():
-            results = replay.run(verdict, arguments, source if kind is torch.Generator else None, draw)
+        generator = source if kind is torch.Generator else None
+        if torch_private.is_profiling():
+            with torch.profiler.record_function(self._name):
+                results = replay.run(verdict, arguments, generator, draw)
+        else:
+            results = replay.run(verdict, arguments, generator, draw)
         return results[0] if len(results) == 1 else tuple(results)
 
 

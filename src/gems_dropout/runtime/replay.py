@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from gems_dropout.runtime import torch_private
-from gems_dropout.runtime.plan import ALIGNMENT, MAX_PLANS, Declined, Draw, Tallies
+from gems_dropout.runtime.generator import reserve
+from gems_dropout.runtime.plan import ALIGNMENT, MAX_PLANS, NO_DRAW, Declined, Draw, Tallies
 from gems_dropout.runtime.prepared import Decide, Prepared, prepare
 from gems_dropout.runtime.targets import target
 from gems_dropout.runtime.torch_private import PLAIN_CLASSES, hidden_from_dynamo
 
-_NO_DRAW = Draw()
 _SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype})
+_NOT_TENSORS = _SCALARS | {torch.Generator, tuple, list}
 
 plans: collections.OrderedDict[tuple, Prepared | Declined] = collections.OrderedDict()
 
@@ -29,7 +30,7 @@ def signature_of(arguments: Sequence[Any], *, checks_tensors: bool = True) -> li
         elif kind is torch.Generator:
             signature += each.device, torch_private.in_backward()
         elif kind is tuple or kind is list:
-            if not all(type(item) is int for item in each):
+            if each and set(map(type, each)) != {int}:
                 return None
             signature.append(tuple(each))
         elif checks_tensors and not (kind in PLAIN_CLASSES and torch_private.is_plain_tensor(each)):
@@ -61,15 +62,15 @@ def tally(tallies: Tallies) -> None:
 
 def _execute(prepared: Prepared, slots: list, generator: Any, draw: Draw) -> Draw:
     """Allocate, then draw, so that a call that runs out of memory leaves the generator alone."""
-    plan, device = prepared.plan, prepared.device
-    for buffer in plan.buffers:
-        slots.append(torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype, device=device))
-    addresses = [each.data_ptr() if hasattr(each, "data_ptr") else None for each in slots]
+    plan = prepared.plan
+    slots += target.allocate(plan.buffers, prepared.device)
+    addresses: list = [None if type(each) in _NOT_TENSORS else each.data_ptr() for each in slots]
     if 0 in addresses and any(address == 0 and each.numel() for address, each in zip(addresses, slots, strict=True)):
         raise RuntimeError("gems_dropout: a tensor's storage has been freed")
     if plan.advance:
-        draw = Draw(*prepared.reserve(generator))
-    prepared.start([*addresses, *draw])  # type: ignore[list-item]
+        draw = Draw(*reserve(prepared.device, plan.advance, generator))
+    addresses += draw
+    prepared.start(addresses)
     tally(plan.tallies)
     return draw
 
@@ -103,7 +104,7 @@ class GemsDropout(torch.autograd.Function):
 _apply = torch_private.applier(GemsDropout)
 
 
-def run(prepared: Prepared, arguments: Sequence[Any], generator: Any = None, draw: Draw = _NO_DRAW) -> list:
+def run(prepared: Prepared, arguments: Sequence[Any], generator: Any = None, draw: Draw = NO_DRAW) -> list:
     """The plan's results. It takes `draw` as it is unless it moves the generator."""
     plan, slots = prepared.plan, list(arguments)
     if plan.derivative:

@@ -13,7 +13,7 @@ import torch
 import triton
 
 from gems_dropout.runtime import torch_private, triton_private
-from gems_dropout.runtime.compiling import compile_kernel, like, parameters_of
+from gems_dropout.runtime.compiling import compile_kernel, parameters_of
 from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.plan import H100, Chip, Drawn, Launch, TensorSpec
 
@@ -39,26 +39,26 @@ class Step(NamedTuple):
     driver_call: DriverCall | None = None  # None leaves it to Triton's own launcher.
 
 
-def _varies(part: Any) -> bool:
-    return isinstance(part, TensorSpec | Drawn) or (isinstance(part, tuple) and any(map(_varies, part)))
-
-
-def _filler(part: Any, as_pointer: Callable[[int, torch.dtype], Any] | None) -> Callable[[Sequence[int]], Any]:
-    """A function that gives `part` with a call's addresses and draw filled in."""
-    if isinstance(part, TensorSpec | Drawn):
-        slot, dtype = part.slot, part.dtype
-        if as_pointer and dtype:
-            return lambda values: as_pointer(values[slot], dtype)
-        return lambda values: values[slot]
-    varying = [(at, _filler(item, as_pointer)) for at, item in enumerate(part) if _varies(item)]
+def _filler(part: tuple, as_pointer: Callable[[int, torch.dtype], Any] | None) -> Callable[[Sequence], Any] | None:
+    """A function that gives `part` with a call's addresses and draw filled in, or None if it has neither."""
+    leaves = [(at, item.slot, item.dtype) for at, item in enumerate(part) if type(item) in (TensorSpec, Drawn)]
+    tuples = [(at, item) for at, item in enumerate(part) if isinstance(item, tuple) and type(item) is not TensorSpec]
+    branches = [(at, fill) for at, item in tuples if (fill := _filler(item, as_pointer))]
+    kind = type(part)
 
     def filled(values: Sequence[int]) -> tuple:
         items = list(part)
-        for at, fill in varying:
+        for at, slot, dtype in leaves:
+            items[at] = as_pointer(values[slot], dtype) if as_pointer and dtype else values[slot]
+        for at, fill in branches:
             items[at] = fill(values)
-        return like(part, items)
+        return tuple.__new__(kind, items)
 
-    return filled
+    return filled if leaves or branches else None
+
+
+def _empty_each(buffers: Sequence[TensorSpec], device: torch.device) -> list[torch.Tensor]:
+    return [torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device=device) for each in buffers]
 
 
 class Gpu:
@@ -113,6 +113,11 @@ class Gpu:
         generator.set_offset(offset)
         return generator
 
+    def allocate(self, buffers: Sequence[TensorSpec], device: torch.device) -> list[torch.Tensor]:
+        if device.index != torch_private.current_device_index():
+            return _empty_each(buffers, device)
+        return [torch_private.empty_strided_cuda(shape, strides, dtype) for _, dtype, shape, strides, _, _ in buffers]
+
     def prepare(self, launch: Launch, device: torch.device) -> Step:
         variant, values, patches = parameters_of(launch)
         kernel = self.kernels.get((device, variant))
@@ -133,6 +138,7 @@ class Gpu:
         """Starts the step from Python, on the device's current stream."""
         fill, run = _filler(step.launch.arguments, None), triton_private.runner(step.compiled, step.launch.grid)
         index = device.index
+        assert fill
 
         def start(values: Sequence[int]) -> None:
             if index == torch_private.current_device_index():
@@ -215,11 +221,15 @@ class Interpreter:
     def new_generator(self, device: torch.device, seed: int, offset: int) -> Any:
         return EmulatedGenerator(seed, offset, self.own_chip(device))
 
+    def allocate(self, buffers: Sequence[TensorSpec], device: torch.device) -> list[torch.Tensor]:
+        return _empty_each(buffers, device)
+
     def prepare(self, launch: Launch, device: torch.device) -> Step:
         return Step(launch)
 
     def starter(self, step: Step, device: torch.device) -> Start:
         launch, fill = step.launch, _filler(step.launch.arguments, _borrowed)
+        assert fill
 
         def start(values: Sequence[int]) -> None:
             with self._lock, np.errstate(all="ignore"), torch_private.modes_suspended():

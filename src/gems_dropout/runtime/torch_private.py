@@ -31,6 +31,12 @@ current_stream_handle: Callable[[int], int] = _find(
     "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
 
+# On the current GPU, at a third of the public function's cost.
+empty_strided_cuda: Callable[[tuple, tuple, torch.dtype], torch.Tensor] = _find(
+    "_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+
 # Dispatch keys
 
 _DispatchKey = _find("_C.DispatchKey")

@@ -4,6 +4,7 @@ A tile is `(row, first_column, column, valid)`, where `row` is a column vector a
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
@@ -81,7 +82,7 @@ class RowLayout(NamedTuple):
     column_stride: int | tl.constexpr
 
 
-def row_runs(shape: Ints, strides: Ints) -> list[Run]:
+def row_runs(shape: Ints, strides: Ints) -> Sequence[Run]:
     runs = runs_of(shape, strides, range(len(shape) - 1))
     return runs if runs[0].size > 1 else [Run(1, 0)]
 

@@ -1,5 +1,6 @@
 """Stride arithmetic, including the rules by which stock lays out its results."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -33,7 +34,8 @@ def memory_order(strides: Sequence[int]) -> Ints:
     return tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
 
 
-def runs_of(shape: Sequence[int], strides: Sequence[int], order: Sequence[int]) -> list[Run]:
+@functools.lru_cache(maxsize=64)  # One plan asks the same several times.
+def runs_of(shape: Ints, strides: Ints, order: Sequence[int]) -> tuple[Run, ...]:
     """The fewest runs that visit the elements in `order`, innermost first."""
     runs, size, stride = [], 1, 1
     for dim in reversed(order):
@@ -46,8 +48,7 @@ def runs_of(shape: Sequence[int], strides: Sequence[int], order: Sequence[int]) 
         else:
             runs.append(Run(size, stride))
             size, stride = shape[dim], strides[dim]
-    runs.append(Run(size, stride))
-    return runs
+    return *runs, Run(size, stride)
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Ints:
@@ -74,9 +75,10 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
-def is_dense(shape: Sequence[int], strides: Sequence[int], order: Sequence[int] | None = None) -> bool:
+@functools.lru_cache(maxsize=64)
+def is_dense(shape: Ints, strides: Ints, order: Sequence[int] | None = None) -> bool:
     """Whether the elements fill their memory without gap or overlap, in `order` if one is given."""
-    return runs_of(shape, strides, order or memory_order(strides)) == [(math.prod(shape), 1)]
+    return runs_of(shape, strides, order or memory_order(strides)) == ((math.prod(shape), 1),)
 
 
 def may_overlap(shape: Ints, strides: Ints) -> bool:

@@ -125,7 +125,7 @@ def layout(shape: Ints, strides: Ints, order: Ints, width: int) -> Layout:
     inner, *outer = runs = runs_of(shape, strides, order)
     if inner.size % width:
         return Layout(steps(runs), *map(constant, (0, width, True, False)))
-    runs = [Run(inner.size // width, inner.stride * width), *outer]
+    runs = Run(inner.size // width, inner.stride * width), *outer
     return Layout(
         steps(runs, common_unit(runs, width)),
         step_constant(inner.stride),

@@ -51,8 +51,9 @@ def dropout_add_norm_kernel(
     if input_bias_ptr is not None:
         total += load_parameter(input_bias_ptr, tile, rows)
     if state.threshold is not None:
-        total *= choose(keep_rows(state, tile, positions), scale, 0.0, total.dtype)
-    if residual_ptr is not None:
+        factor = choose(keep_rows(state, tile, positions), scale, 0.0, total.dtype)
+        total = total * factor if residual_ptr is None else tl.fma(total, factor, residual.to(total.dtype))
+    elif residual_ptr is not None:
         total += residual
     if total_ptr is not None:
         store_rows(total_ptr, tile, rows, total)
@@ -74,9 +75,12 @@ def dropout_add_norm_kernel(
         tl.store(moments_ptr + 2 * row, mean, row < rows.total)
         tl.store(moments_ptr + 2 * row + 1, flagged, row < rows.total)
 
-    output = total * inverse_deviation * load_parameter(weight_ptr, tile, rows)
+    normed = total * inverse_deviation
+    weight = load_parameter(weight_ptr, tile, rows).to(normed.dtype)
     if bias_ptr is not None:
-        output += load_parameter(bias_ptr, tile, rows)
+        output = tl.fma(normed, weight, load_parameter(bias_ptr, tile, rows).to(normed.dtype))
+    else:
+        output = normed * weight
     store_rows(output_ptr, tile, rows, output)
 
 

@@ -78,8 +78,9 @@ inline void start(const std::vector<Launch>& launches, c10::ArrayRef<uint64_t> v
     c10::SmallVector<const uint64_t*, 64> parameters;
     for (const uint64_t& word : launch.words) parameters.push_back(&word);
     for (const auto& [at, slot] : launch.patches) parameters[at] = slot < 0 ? values.end() + slot : &values[slot];
-    GEMS_DRIVER("cuLaunchKernel", launch.function, launch.grid.first, launch.grid.second, 1u, launch.threads, 1u, 1u,
-                launch.shared_bytes, stream, parameters.data(), static_cast<void**>(nullptr));
+    GEMS_DRIVER("cuLaunchKernel", launch.function, static_cast<unsigned>(launch.grid.first),
+                static_cast<unsigned>(launch.grid.second), 1u, launch.threads, 1u, 1u, launch.shared_bytes, stream,
+                parameters.data(), static_cast<void**>(nullptr));
   }
 }
 

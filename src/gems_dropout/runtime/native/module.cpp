@@ -18,7 +18,7 @@ bool add_argument(Call& call, PyObject* argument) {
   } else if (PyFloat_CheckExact(argument)) {
     call.add(PyFloat_AS_DOUBLE(argument));
   } else if (PyBool_Check(argument)) {
-    call.add(Call::kBool, argument == Py_True);
+    call.add(argument == Py_True);
   } else if (PyLong_CheckExact(argument)) {
     call.add(Call::kInt, PyLong_AsLongLongAndOverflow(argument, &overflows));
   } else if (PyUnicode_CheckExact(argument) && PyUnicode_IS_ASCII(argument)) {

@@ -40,6 +40,15 @@ class Callers {
   static inline std::unordered_set<unsigned long> idents_;
 };
 
+// PyTorch's handle on a kernel offers only a boxed call, which would add several percent to each call that passes on.
+// An explicit instantiation may name the private member that holds the kernel.
+c10::KernelFunction kernel_of(const c10::SafeKernelFunction& handle);
+template <auto kMember>
+struct KernelOf {
+  friend c10::KernelFunction kernel_of(const c10::SafeKernelFunction& handle) { return handle.*kMember; }
+};
+template struct KernelOf<&c10::SafeKernelFunction::kernel_>;
+
 // Never destroyed, so that a thread may still be on its way in when the kernel is unregistered.
 class Override {
  public:
@@ -54,13 +63,10 @@ class Override {
         prepare_(prepare),
         record_(record),
         not_plain_calls_(reinterpret_cast<int64_t*>(not_plain_calls)) {
-    TORCH_CHECK(keys.size() <= 2 && count_ < all_.size(), "gems_dropout: too many overrides");
     for (const auto& key : keys) places_.emplace_back(c10::parseDispatchKey(key));
     for (auto& place : places_) {
-      if (op_.hasComputedKernelForDispatchKey(place.key)) place.stock = op_.getComputedKernelForDispatchKey(place.key);
+      if (op_.hasComputedKernelForDispatchKey(place.key)) place.stock = topmost_kernel(place);
     }
-    all_[count_] = this;
-    ++count_;
   }
 
   // Registers over the Python override, which keeps the rare calls that need it.
@@ -71,104 +77,97 @@ class Override {
     const c10::WarningUtils::WarningHandlerGuard overriding_is_meant(&quiet);
     library_.emplace(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
     for (auto& place : places_) {
-      place.python = std::make_shared<c10::SafeKernelFunction>(op_.getComputedKernelForDispatchKey(place.key));
-      auto function = &place == &places_[0] ? torch::CppFunction::makeFromBoxedFunction<&enter<0>>()
-                                            : torch::CppFunction::makeFromBoxedFunction<&enter<1>>();
-      library_->impl(op_.operator_name().name.c_str(), torch::dispatch(place.key, std::move(function)));
+      place.python = topmost_kernel(place);
+      library_->impl(op_.operator_name().name.c_str(), torch::dispatch(place.key, kernel_for_schema(place)));
     }
   }
 
-  void uncover() {
-    library_.reset();
-    for (auto& place : places_) place.python.reset();
-  }
+  void uncover() { library_.reset(); }
 
  private:
   struct Place {
     c10::DispatchKey key;
-    std::optional<c10::SafeKernelFunction> stock;
-    std::shared_ptr<c10::SafeKernelFunction> python;  // Read and written under the GIL.
+    std::optional<c10::KernelFunction> stock;
+    c10::KernelFunction python;  // Read and written under the GIL.
 
     explicit Place(c10::DispatchKey key) : key(key) {}
   };
 
-  template <size_t kPlace>
-  static void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-    Override* self = *std::find_if(all_.begin(), all_.end(), [&](Override* each) { return each->op_ == op; });
-    const Place& place = self->places_[kPlace];
-    bool& wants_stock = Callers::current().wants_stock;
-    const auto route = wants_stock ? kStock : is_retired ? kPython : self->serve(keys, *stack);
-    if (!route) return;
-    if (*route == kPython || !place.stock) {
-      const py::gil_scoped_acquire gil;
-      if (const auto python = place.python) return python->callBoxed(op, keys, stack);
-    }
-    const auto restore = c10::make_scope_exit([&, before = wants_stock] { wants_stock = before; });
-    wants_stock |= *route == kStockThroughout;
-    place.stock.value().callBoxed(op, keys, stack);
+  c10::KernelFunction topmost_kernel(const Place& place) const {
+    return kernel_of(op_.getComputedKernelForDispatchKey(place.key));
   }
 
-  // Replaces the arguments on the stack with the results, or says who has to.
-  std::optional<Route> serve(c10::DispatchKeySet keys, c10::Stack& stack) {
-    const bool is_idle = !is_on;
-    const auto arguments = torch::jit::last(stack, op_.schema().arguments().size());
-    Call call(id_);
-    for (const c10::IValue& argument : arguments) {
-      if (argument.isTensor()) {
-        call.add(argument.toTensor());
-      } else if (argument.isDouble()) {
-        call.add(argument.toDouble());
-      } else if (argument.isBool()) {
-        call.add(Call::kBool, argument.toBool());
-      } else if (argument.isGenerator()) {
-        call.add(argument.toGenerator());
-      } else if (argument.isNone()) {
-        call.add(Call::kNone);
-      } else {
-        return kPython;
+  torch::CppFunction kernel_for_schema(const Place& place) {
+    using at::Tensor;
+    using Pair = std::tuple<Tensor, Tensor>;
+    std::string types = op_.schema().is_mutable() ? "!" : "";
+    for (const auto& argument : op_.schema().arguments()) types += argument.type()->str() + " ";
+    if (types == "Tensor float bool ") return kernel<Tensor, const Tensor&, double, bool>(place);
+    if (types == "!Tensor float bool ") return kernel<Tensor&, Tensor&, double, bool>(place);
+    if (types == "Tensor float bool? ") return kernel<Pair, const Tensor&, double, std::optional<bool>>(place);
+    if (types == "Tensor Tensor float ") return kernel<Tensor, const Tensor&, const Tensor&, double>(place);
+    TORCH_CHECK(types == "Tensor float Generator? ", "gems_dropout: no native kernel takes ", op_.schema());
+    return kernel<Pair, const Tensor&, double, std::optional<at::Generator>>(place);
+  }
+
+  template <class Result, class... Arguments>
+  torch::CppFunction kernel(const Place& place) {
+    return torch::CppFunction([this, &place](c10::DispatchKeySet keys, Arguments... arguments) -> Result {
+      bool& wants_stock = Callers::current().wants_stock;
+      Route route = wants_stock || !is_on ? kStock : kPython;
+      if (route == kPython && !is_retired) {
+        Call call(id_);
+        (call.add(arguments), ...);
+        const auto plan = plan_for(call, keys, [&] { return py::make_tuple(arguments...); });
+        if (plan && !plan->is_declined) return results<Result>(serve(plan, call), call, arguments...);
+        if (plan) plan->tally();
+        route = plan ? static_cast<Route>(plan->route) : kStock;
       }
+      if (route == kPython || !place.stock) {
+        const auto python = (py::gil_scoped_acquire(), c10::KernelFunction(place.python));
+        return python.template call<Result, Arguments...>(op_, keys, arguments...);
+      }
+      const auto restore = c10::make_scope_exit([&, before = wants_stock] { wants_stock = before; });
+      wants_stock |= route == kStockThroughout;
+      return place.stock->template call<Result, Arguments...>(op_, keys, arguments...);
+    });
+  }
+
+  template <class Result, class Input, class... Rest>
+  static Result results(const Plan& plan, Call& call, Input& input, const Rest&...) {
+    if constexpr (std::is_reference_v<Result>) {
+      return input;
+    } else if constexpr (std::is_same_v<Result, at::Tensor>) {
+      return std::move(call.slots[plan.results[0]]);
+    } else {
+      return {std::move(call.slots[plan.results[0]]), std::move(call.slots[plan.results[1]])};
     }
+  }
+
+  // Null for a call with special tensors or under a dispatch mode.
+  SharedPlan plan_for(Call& call, c10::DispatchKeySet keys, c10::function_ref<py::tuple()> arguments) {
     const size_t scalars = call.signature.size();
-    SharedPlan plan = is_plain(keys) ? cache.find(call.signature) : nullptr;
-    if (!plan) {
-      if (is_idle) return kStock;
-      const int64_t least = min_elements;
+    const int64_t least = min_elements;
+    if (is_plain(keys)) {
+      if (auto plan = cache.find(call.signature)) return plan;
       call.signature.push_back(least);
-      if (!is_plain(keys) || !call.add_tensors_and_thread()) {
-        __atomic_fetch_add(not_plain_calls_, 1, __ATOMIC_RELAXED);
-        return kStock;
+      if (call.add_tensors_and_thread()) {
+        if (auto plan = cache.find(call.signature)) return plan;
+        return decide(call, [&] { return prepare_.get()(least, *arguments()); }, scalars);
       }
-      plan = cache.find(call.signature);
-      if (!plan) plan = decide(call, [&] { return prepare_.get()(least, *to_python(arguments)); }, scalars);
     }
-    if (plan->is_declined) {
-      plan->tally();
-      return static_cast<Route>(plan->route);
-    }
-    if (!is_idle) run(plan, call);
-    torch::jit::drop(stack, arguments.size());
-    for (const int slot : plan->results) stack.emplace_back(std::move(call.slots[slot]));
+    __atomic_fetch_add(not_plain_calls_, 1, __ATOMIC_RELAXED);
+    return nullptr;
+  }
+
+  const Plan& serve(const SharedPlan& plan, Call& call) {
+    run(plan, call);
     if (is_recorded && plan->has_steps) {
       const py::gil_scoped_acquire gil;
       record_.get()();
     }
-    return std::nullopt;
+    return *plan;
   }
-
-  static py::tuple to_python(c10::ArrayRef<c10::IValue> arguments) {
-    py::list list;
-    for (const c10::IValue& argument : arguments) {
-      list.append(argument.isTensor()      ? py::cast(argument.toTensor())
-                  : argument.isDouble()    ? py::cast(argument.toDouble())
-                  : argument.isBool()      ? py::cast(argument.toBool())
-                  : argument.isGenerator() ? py::cast(argument.toGenerator())
-                                           : py::none());
-    }
-    return py::tuple(list);
-  }
-
-  static inline std::array<Override*, 64> all_{};
-  static inline size_t count_ = 0;
 
   const c10::OperatorHandle op_;
   const int64_t id_ = new_id();

@@ -10,6 +10,13 @@
 
 namespace gems {
 
+// `object.name`, without making the name anew each time.
+#define GEMS_FIELD(object, name)                                          \
+  (object).attr([] {                                                      \
+    static const py::handle interned = PyUnicode_InternFromString(#name); \
+    return interned;                                                      \
+  }())
+
 // A reference that any thread may drop, with or without the GIL.
 class Held {
  public:
@@ -33,18 +40,18 @@ struct Buffer {
 
 struct Launch {
   void* function;
-  std::pair<unsigned, unsigned> grid;
+  std::pair<uint64_t, uint64_t> grid;  // Whatever can be allocated needs only 32 bits.
   unsigned threads, shared_bytes;
   std::vector<uint64_t> words;
   std::vector<std::pair<size_t, int>> patches;
 
   explicit Launch(py::handle call)
-      : function(reinterpret_cast<void*>(call.attr("function").cast<uintptr_t>())),
-        grid(call.attr("grid").cast<decltype(grid)>()),
-        threads(call.attr("threads").cast<unsigned>()),
-        shared_bytes(call.attr("shared_bytes").cast<unsigned>()),
-        patches(call.attr("patches").cast<decltype(patches)>()) {
-    const auto bytes = call.attr("words").cast<std::string_view>();
+      : function(reinterpret_cast<void*>(GEMS_FIELD(call, function).cast<uintptr_t>())),
+        grid(GEMS_FIELD(call, grid).cast<decltype(grid)>()),
+        threads(GEMS_FIELD(call, threads).cast<unsigned>()),
+        shared_bytes(GEMS_FIELD(call, shared_bytes).cast<unsigned>()),
+        patches(GEMS_FIELD(call, patches).cast<decltype(patches)>()) {
+    const auto bytes = GEMS_FIELD(call, words).cast<std::string_view>();
     words.resize(bytes.size() / sizeof(uint64_t));
     std::memcpy(words.data(), bytes.data(), bytes.size());
   }
@@ -52,7 +59,7 @@ struct Launch {
 
 constexpr int kAbsent = -1;
 
-inline int slot_of(py::handle spec) { return spec.is_none() ? kAbsent : spec.attr("slot").cast<int>(); }
+inline int slot_of(py::handle spec) { return spec.is_none() ? kAbsent : GEMS_FIELD(spec, slot).cast<int>(); }
 
 inline std::vector<int> slots_of(py::handle specs) {
   std::vector<int> slots;
@@ -84,37 +91,38 @@ struct Plan {
 
   Plan(py::handle source, py::handle hooks)
       : verdict(source), hooks(hooks), is_declined(py::isinstance<py::tuple>(source)) {
-    const py::object plan = is_declined ? py::reinterpret_borrow<py::object>(source) : source.attr("plan");
-    for (py::handle tally : plan.attr("tallies")) {
+    const py::object plan = is_declined ? py::reinterpret_borrow<py::object>(source) : GEMS_FIELD(source, plan);
+    for (py::handle tally : GEMS_FIELD(plan, tallies)) {
       const auto [counter, amount] = tally.cast<std::pair<py::object, int64_t>>();
-      tallies.emplace_back(reinterpret_cast<int64_t*>(counter.attr("address").cast<uintptr_t>()), amount);
+      tallies.emplace_back(reinterpret_cast<int64_t*>(GEMS_FIELD(counter, address).cast<uintptr_t>()), amount);
     }
-    is_lasting = plan.attr("is_lasting").cast<bool>();
+    is_lasting = GEMS_FIELD(plan, is_lasting).cast<bool>();
     if (is_declined) {
-      if (const py::object answer = plan.attr("answer"); py::isinstance<py::int_>(answer)) route = answer.cast<int>();
+      if (const py::object answer = GEMS_FIELD(plan, answer); py::isinstance<py::int_>(answer))
+        route = answer.cast<int>();
       return;
     }
-    for (py::handle buffer : plan.attr("buffers")) {
-      buffers.push_back({buffer.attr("shape").cast<std::vector<int64_t>>(),
-                         buffer.attr("strides").cast<std::vector<int64_t>>(),
-                         buffer.attr("dtype").cast<at::ScalarType>()});
+    for (py::handle buffer : GEMS_FIELD(plan, buffers)) {
+      buffers.push_back({GEMS_FIELD(buffer, shape).cast<std::vector<int64_t>>(),
+                         GEMS_FIELD(buffer, strides).cast<std::vector<int64_t>>(),
+                         GEMS_FIELD(buffer, dtype).cast<at::ScalarType>()});
     }
-    for (py::handle step : source.attr("steps")) {
-      const py::object call = step.attr("driver_call");
+    for (py::handle step : GEMS_FIELD(source, steps)) {
+      const py::object call = GEMS_FIELD(step, driver_call);
       has_steps = true;
       starts_in_python |= call.is_none();
       if (!call.is_none()) launches.emplace_back(call);
     }
-    results = slots_of(plan.attr("results"));
-    advance = plan.attr("advance").cast<uint64_t>();
-    written = slot_of(plan.attr("written"));
-    is_observed = !plan.attr("observer").is_none();
-    fits_any_tensor = plan.attr("fits_any_tensor").cast<bool>();
-    if (const py::object derivative = plan.attr("derivative"); !derivative.is_none()) {
+    results = slots_of(GEMS_FIELD(plan, results));
+    advance = GEMS_FIELD(plan, advance).cast<uint64_t>();
+    written = slot_of(GEMS_FIELD(plan, written));
+    is_observed = !GEMS_FIELD(plan, observer).is_none();
+    fits_any_tensor = GEMS_FIELD(plan, fits_any_tensor).cast<bool>();
+    if (const py::object derivative = GEMS_FIELD(plan, derivative); !derivative.is_none()) {
       has_derivative = true;
-      inputs = slots_of(derivative.attr("inputs"));
-      outputs = slots_of(derivative.attr("outputs"));
-      saved = slots_of(derivative.attr("saved"));
+      inputs = slots_of(GEMS_FIELD(derivative, inputs));
+      outputs = slots_of(GEMS_FIELD(derivative, outputs));
+      saved = slots_of(GEMS_FIELD(derivative, saved));
     }
   }
 

@@ -55,6 +55,13 @@ struct Call {
 
   void add(double value) { add(kFloat, std::bit_cast<int64_t>(value)); }
 
+  void add(bool value) { add(kBool, value); }
+
+  template <class Value>
+  void add(const std::optional<Value>& value) {
+    value ? add(*value) : add(kNone);
+  }
+
   void add(const at::Tensor& tensor) {
     signature.push_back(tensor.defined() ? kTensor : kNone);
     slots.push_back(tensor);
