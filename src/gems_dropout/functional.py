@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gems_dropout.explicit import arguments, forcing, operands
-from gems_dropout.explicit.direct.dropout import DIRECT_DROPOUT
+from gems_dropout.explicit.direct.dropout import DIRECT_DROPOUT, DIRECT_DROPOUT_IN_PLACE
 from gems_dropout.explicit.direct.dropout_add_norm import DIRECT_DROPOUT_ADD_NORM
 from gems_dropout.explicit.direct.fused_dropout import DIRECT_FUSED_DROPOUT
 from gems_dropout.explicit.dropout import DROPOUT, counted_as, drop_in_place
@@ -63,7 +63,8 @@ def _drop(
     if forcing.blocks:
         training = forcing.training_for(p, training)
     if training and not torch.compiler.is_compiling():
-        output = DIRECT_DROPOUT(key, generator, input, p, True, inplace, form, shared_dims, shared_from)
+        direct = DIRECT_DROPOUT_IN_PLACE if inplace else DIRECT_DROPOUT
+        output = direct(key, generator, input, p, True, inplace, form, shared_dims, shared_from)
         if output is not None:
             return output
     arguments.check_call(input, p, key, generator)

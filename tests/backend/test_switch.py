@@ -1,6 +1,4 @@
 import concurrent.futures
-import gc
-import tracemalloc
 import warnings
 
 import pytest
@@ -167,19 +165,20 @@ def test_a_setting_made_inside_a_block_ends_with_it():
 
 
 def test_a_block_in_every_step_keeps_nothing():
-    def held_after(steps):
-        for _ in range(steps):
-            with gems_dropout.use_gems():
-                pass
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0]
-
-    tracemalloc.start()
-    try:
-        before = held_after(20)
-        assert held_after(200) - before < 200 * 50
-    finally:
-        tracemalloc.stop()
+    program = """
+import gc, sys, tracemalloc, gems_dropout
+def held_after(steps):
+    for _ in range(steps):
+        with gems_dropout.use_gems():
+            pass
+    gc.collect()
+    sys._clear_type_cache()  # It holds names, up to its fixed size.
+    return tracemalloc.get_traced_memory()[0]
+held_after(1)
+tracemalloc.start()
+print(-held_after(20) + held_after(1000))
+"""
+    assert int(output_of("-c", program)) < 2000
 
 
 def test_between_blocks_stock_runs_uncounted_and_disable_unregisters():

@@ -53,10 +53,7 @@ def reason_from_arguments(op: Op, *arguments: Any) -> str | None:
 
 def is_identity(op: Op, arguments: tuple) -> bool:
     """Whether stock returns the input itself, whatever that is."""
-    if op.family is not Family.REPLAYED:
-        return False
-    _, p, train = arguments
-    return p == 0 or (not train and 0 <= p <= 1)
+    return op.is_composite and (arguments[1] == 0 or (not arguments[2] and 0 <= arguments[1] <= 1))
 
 
 def is_small(op: Op, min_elements: int, arguments: tuple) -> bool:

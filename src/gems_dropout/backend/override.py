@@ -22,14 +22,18 @@ from gems_dropout.runtime.targets import is_capturing
 from gems_dropout.runtime.torch_private import hidden_from_dynamo
 
 
+def _throughout(stock: Callable[..., Any], keyset: Any, arguments: tuple) -> Any:
+    try:
+        caller.wants_stock = True
+        with generator_lock:
+            return stock(keyset, *arguments)
+    finally:
+        caller.wants_stock = False
+
+
 def _to_stock(route: Route, stock: Callable[..., Any], keyset: Any, arguments: tuple) -> Any:
     if route is Route.STOCK_THROUGHOUT:
-        try:
-            caller.wants_stock = True
-            with generator_lock:
-                return stock(keyset, *arguments)
-        finally:
-            caller.wants_stock = False
+        return _throughout(stock, keyset, arguments)
     if route is Route.REWOUND and not is_capturing(arguments[0].device):
         with rewound_on_error(arguments[0].device):
             return stock(keyset, *arguments)
@@ -44,10 +48,11 @@ class Override:
         self._recorders: tuple[Recorder, ...] = ()
         self._stock_calls = counters[op.name].stock_calls
         self._registration = Registration(op, self._kernel)
+        self.places = self._registration.names
         self._native: Any = None
 
     def check_available(self) -> None:
-        if not self.is_on and torch_private.any_overridden(self._registration.names):
+        if not self.is_on and torch_private.any_overridden(self.places):
             raise RuntimeError(
                 f"another library already overrides aten::{self.op.name} for {' or '.join(self._registration.keys)}. "
                 f"Switch that override off, or leave the op to it with unused=[{self.op.name!r}]"
@@ -58,7 +63,7 @@ class Override:
             self._decider = decider_for(self.op, min_elements)
         if not self._registration.is_registered:
             self._register()
-        torch_private.claim(self._registration.names)
+        torch_private.claim(self.places)
         self.is_on, self._recorders = True, recorders
         if self._native:
             self._native.switch_on(min(min_elements, 2**63 - 1), bool(recorders))
@@ -67,7 +72,7 @@ class Override:
         """An idle override stays registered and passes calls on."""
         if self.is_on:
             self.is_on, self._recorders = False, ()
-            torch_private.disclaim(self._registration.names)
+            torch_private.disclaim(self.places)
             if self._native:
                 self._native.switch_off()
         # The dispatcher's table is not thread-safe, so the override also idles while other threads use it.
@@ -114,7 +119,7 @@ class Override:
                 return input
             if decider.min_elements and is_small(op, decider.min_elements, arguments):
                 self._stock_calls[reasons.SMALL].value += 1
-                return _to_stock(Route.STOCK_THROUGHOUT, stock, keyset, arguments)
+                return _throughout(stock, keyset, arguments)
             signature = replay.signature_of(arguments, checks_tensors=False)
         if signature is None:
             self._stock_calls[reasons.NOT_PLAIN].value += 1

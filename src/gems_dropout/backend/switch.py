@@ -56,13 +56,15 @@ _lock = fork_safe_lock()
 _program = _Level(_Request())
 _levels = [_program]
 overrides = {name: Override(op) for name, op in OPS.items()}
+_ALL_PLACES = frozenset().union(*[override.places for override in overrides.values()])
 
 
 def _prepare(request: _Request) -> Recorder | None:
     """Everything that can fail, before anything changes."""
-    for name, override in overrides.items():
-        if name in request.ops:
-            override.check_available()
+    if torch_private.any_overridden(_ALL_PLACES):
+        for name, override in overrides.items():
+            if name in request.ops:
+                override.check_available()
     if request.ops:
         loading.is_native()
     return request.start_recording()

@@ -34,6 +34,10 @@ class Op:
     noise: NoiseOp | None = None
 
     @functools.cached_property
+    def is_composite(self) -> bool:
+        return self.family is Family.REPLAYED
+
+    @functools.cached_property
     def is_inplace(self) -> bool:
         return self.name.endswith("_")
 

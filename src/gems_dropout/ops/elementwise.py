@@ -40,7 +40,7 @@ def launch(draft: Draft, kernel: Any, mask: Mask, tensors: tuple[TensorSpec, ...
     if not count:
         return
     distinct = {each.strides for each in tensors}
-    reach = index_type(count, pattern.start + extent(shape, pattern.strides), *[extent(shape, s) for s in distinct])
+    reach = index_type(count, *[pattern.start + extent(shape, each) for each in {pattern.strides, *distinct}])
     width = math.gcd(min(ALIGNMENT // output.dtype.itemsize, MAX_WIDTH), count)
     space = Space(shape, memory_order(output.strides), width, reach, draft.chip.interpreted, count)
     if _redraws_within_vectors(mask, space):

@@ -1,5 +1,6 @@
 """Recognises a cast of a dropout's output, which is what a matmul saves under autocast."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,16 +14,17 @@ _RESHAPES = frozenset({"ViewBackward0", "UnsafeViewBackward0"})
 
 
 def mark(output: torch.Tensor, input: torch.Tensor, recipe: Recipe) -> bool:
-    """Make the output's casts known by their graph, if they would cost more than the input. True if so."""
-    is_worth_it = input.element_size() == 2 or torch_private.producer_saves(torch_private.base_of(input))
+    """Make the output's casts known by their graph. False unless the input, which is larger, is held anyway."""
+    if input.element_size() == 2 or not torch_private.producer_saves(torch_private.base_of(input)):
+        return False
     node: Any = output.grad_fn
-    if node is None or not is_worth_it:
+    if node is None:
         return False
     node.metadata[_RECIPE] = recipe
     return True
 
 
-def recipe_for_cast(tensor: torch.Tensor) -> Recipe | None:
+def recipe_for_cast(tensor: torch.Tensor, when_freed: Callable[[Any], object]) -> Recipe | None:
     """For an untouched cast of a marked output, or a view of one."""
     cast = torch_private.base_of(tensor)
     node: Any = cast.grad_fn
@@ -35,7 +37,7 @@ def recipe_for_cast(tensor: torch.Tensor) -> Recipe | None:
     input = None if source is None else source.input.memory()
     if source is None or input is None or source.output.changed or input.device != cast.device:
         return None
-    sighting, rebuild_output = Sighting(cast), source.rebuild
+    sighting, rebuild_output = Sighting(cast, when_freed), source.rebuild
     dtype, _, shape, strides = sighting.view
 
     def rebuild(input: torch.Tensor) -> torch.Tensor:

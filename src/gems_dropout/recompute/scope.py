@@ -1,8 +1,10 @@
 """The saved-tensor hooks of one `recompute_outputs()` block."""
 
 import contextlib
+import functools
+import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +14,12 @@ from gems_dropout.recompute.sightings import Sighting, View
 from gems_dropout.recompute.stand_ins import Rebuild, Recipe, StandIn, modified_error
 from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.checkpoints import in_checkpoint
+from gems_dropout.runtime.native import loading
 from gems_dropout.runtime.plan import Draw, Plan
-from gems_dropout.runtime.planned import redraw
+from gems_dropout.runtime.planned import launcher
 from gems_dropout.runtime.torch_private import PLAIN_CLASSES, Hooks, hidden_from_dynamo, version
+
+MAX_CAST_SIZES = 16
 
 
 class _Replaced(NamedTuple):
@@ -24,24 +29,37 @@ class _Replaced(NamedTuple):
 
 
 class Scope:
+    """`native/saves.h` reads `recipes` and `cast_sizes`, and calls `pack` only for a tensor that either may know."""
+
     def __init__(self, outer: Hooks | None) -> None:
         self._outer = outer
-        # Keyed by the storage object and not its address, which the next allocation may take.
-        self._recipes: weakref.WeakKeyDictionary[torch.UntypedStorage, Recipe] = weakref.WeakKeyDictionary()
-        self._follows_casts = False
-        self._saves = 0
-        # By the save at which to look again. Each wait is twice the last, so a long loop stays linear.
+        # By the storage's identity and not its memory's address, which the next allocation may take.
+        self.recipes: dict[int, Recipe] = {}
+        self.cast_sizes: dict[int, None] = {}  # of the latest outputs whose casts are followed, in elements
+        self._time = 0  # counts offers, and saves of offered tensors
+        # By the time at which to look again. Each wait is twice the last, so a long loop stays linear.
         self._undecided: dict[int, list[tuple[weakref.ref[StandIn], int]]] = {}
+
+    def hooks(self) -> Hooks:
+        native = loading.module
+        if native is None or self._outer:
+            return self.pack, self.unpack
+        return types.MethodType(native.pack, self), types.MethodType(native.unpack, self)
 
     def offer(self, op: str, output: torch.Tensor, input: torch.Tensor, rebuild: Rebuild) -> None:
         """Declare that `output`, a new tensor, can be rebuilt from `input`."""
-        if input.is_inference() or output.is_inference():
-            return
+        self._tick()
         storage = output.untyped_storage()
         # A slice would keep all of its base alive.
-        if input.untyped_storage().nbytes() <= storage.nbytes():
-            recipe = self._recipes[storage] = Recipe(op, Sighting(input), Sighting(output), rebuild)
-            self._follows_casts |= casts.mark(output, input, recipe)
+        if input.is_inference() or output.is_inference() or input.untyped_storage().nbytes() > storage.nbytes():
+            return
+        key = torch_private.storage_id(storage)
+        recipe = self.recipes[key] = Recipe(op, Sighting(input), Sighting(output, self._forgetter(key)), rebuild)
+        if casts.mark(output, input, recipe):
+            self.cast_sizes.pop(output.numel(), None)
+            self.cast_sizes[output.numel()] = None
+            if len(self.cast_sizes) > MAX_CAST_SIZES:
+                del self.cast_sizes[next(iter(self.cast_sizes))]
 
     def settle(self) -> None:
         while self._undecided:
@@ -49,19 +67,30 @@ class Scope:
                 if stand_in := reference():
                     stand_in.settle()
 
+    def _forgetter(self, key: int) -> Callable[[Any], object]:
+        return functools.partial(self.recipes.pop, key)  # It is called with the dead reference, as the default.
+
     def _look_again(self, reference: weakref.ref[StandIn], wait: int) -> None:
-        self._undecided.setdefault(self._saves + wait, []).append((reference, wait))
+        self._undecided.setdefault(self._time + wait, []).append((reference, wait))
+
+    def _tick(self) -> None:
+        self._time += 1
+        for reference, wait in self._undecided.pop(self._time, ()):
+            if (stand_in := reference()) and stand_in.settle():
+                self._look_again(reference, 2 * wait)
 
     def _recipe_for(self, tensor: torch.Tensor) -> Recipe | None:
         if type(tensor) not in PLAIN_CLASSES or not torch_private.has_storage(tensor):
             return None
         storage = tensor.untyped_storage()
-        recipe = self._recipes.get(storage)
-        if recipe is None and self._follows_casts and (recipe := casts.recipe_for_cast(tensor)):
-            self._recipes[storage] = recipe
-        return recipe
+        key = torch_private.storage_id(storage)
+        if key not in self.recipes and self.cast_sizes and storage.nbytes() // tensor.element_size() in self.cast_sizes:
+            recipe = casts.recipe_for_cast(tensor, self._forgetter(key))
+            return recipe and self.recipes.setdefault(key, recipe)
+        return self.recipes.get(key)
 
     def _stand_in_for(self, tensor: torch.Tensor, recipe: Recipe) -> StandIn | None:
+        self._tick()
         input = recipe.input.memory()
         if recipe.output.changed or recipe.input.changed or not torch_private.is_plain_tensor(tensor):
             return None
@@ -75,10 +104,6 @@ class Scope:
 
     @hidden_from_dynamo
     def pack(self, tensor: torch.Tensor) -> Any:
-        self._saves += 1
-        for reference, wait in self._undecided.pop(self._saves, ()):
-            if (stand_in := reference()) and stand_in.settle():
-                self._look_again(reference, 2 * wait)
         if (recipe := self._recipe_for(tensor)) and (stand_in := self._stand_in_for(tensor, recipe)):
             stand_in.saves += 1
             return _Replaced(stand_in, View.of(tensor), stand_in.saves)
@@ -99,9 +124,12 @@ class Scope:
         return tensor
 
 
+_open_scopes: list[Scope] = []  # of all threads; cheaper to look at than the hooks
+
+
 def current_scope() -> Scope | None:
     """The block whose hooks would get a tensor that was saved now."""
-    hooks = torch_private.saved_tensor_hooks()
+    hooks = torch_private.saved_tensor_hooks() if _open_scopes else None
     owner = hooks and getattr(hooks[1], "__self__", None)
     return owner if type(owner) is Scope else None
 
@@ -111,11 +139,12 @@ def offering(plan: Plan, op: str) -> Plan:
     rebuild, output = plan.rebuild, plan.results[0]
     if rebuild is None or output is None or current_scope() is None:
         return plan
+    run = launcher("rebuild", rebuild.plan)
 
     def offer(draw: Draw, slots: Sequence[torch.Tensor]) -> None:
         scope, held = current_scope(), [slots[each.slot] for each in rebuild.held]
         assert scope
-        scope.offer(op, slots[output.slot], slots[rebuild.input.slot], lambda x: redraw(rebuild.plan, draw, x, *held))
+        scope.offer(op, slots[output.slot], slots[rebuild.input.slot], lambda x: run(draw, x, *held))
 
     return plan._replace(observer=offer)
 
@@ -131,8 +160,10 @@ def recompute_outputs() -> Iterator[None]:
         yield
         return
     scope = Scope(torch_private.saved_tensor_hooks())
+    _open_scopes.append(scope)
     try:
-        with torch.autograd.graph.saved_tensors_hooks(scope.pack, scope.unpack):
+        with torch.autograd.graph.saved_tensors_hooks(*scope.hooks()):
             yield
     finally:
+        _open_scopes.remove(scope)
         scope.settle()

@@ -1,10 +1,13 @@
 """Remembers a tensor without keeping its memory alive."""
 
+import functools
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
+from gems_dropout.runtime.native import loading
 from gems_dropout.runtime.torch_private import version
 from gems_dropout.tiling.strides import Ints
 
@@ -26,21 +29,27 @@ class View(NamedTuple):
         return empty.set_(storage, self.offset, self.shape, self.strides)
 
 
+def _version_counter(tensor: torch.Tensor) -> Callable[[], int]:
+    if loading.module is not None:
+        return loading.module.VersionCounter(tensor)
+    alias = tensor.detach()
+    alias.data = tensor.new_empty(0)  # This keeps the shared version counter.
+    return functools.partial(version, alias)
+
+
 class Sighting:
     """A tensor as it was at one moment."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, when_freed: Callable[[Any], object] | None = None) -> None:
         storage = tensor.untyped_storage()
-        self.view, self.storage = View.of(tensor), weakref.ref(storage)
+        self.view, self.storage = View.of(tensor), weakref.ref(storage, when_freed)
         self.nbytes, self._address = storage.nbytes(), storage.data_ptr()
-        self._alias = tensor.detach()
-        self._alias.data = tensor.new_empty(0)  # This keeps the shared version counter.
-        self._version = version(tensor)
+        self._version, self._version_now = version(tensor), _version_counter(tensor)
 
     @property
     def changed(self) -> bool:
         """Whether it has since been written in place."""
-        return version(self._alias) != self._version
+        return self._version_now() != self._version
 
     def memory(self) -> torch.UntypedStorage | None:
         """Its storage, unless that is gone or was resized, which is how some trainers free a tensor."""

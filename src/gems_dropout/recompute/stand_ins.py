@@ -105,7 +105,7 @@ class StandIn:
 
     def _rebuild(self) -> torch.UntypedStorage:
         recipe = self._recipe
-        input = self._outer[1](self._input) if self._outer else self._input
+        input = self._outer[1](self._input).detach() if self._outer else self._input
         storage = input.untyped_storage()
         is_original = storage is recipe.input.storage()
         if is_original and recipe.input.memory() is None:
@@ -116,5 +116,5 @@ class StandIn:
             is_free = is_original and not torch_private.has_one_tensor(storage)
             counts.output_bytes_not_saved += max(recipe.output.nbytes - (0 if is_free else storage.nbytes()), 0)
             self._is_counted = True
-        with torch_private.modes_suspended(), torch.no_grad():
+        with torch_private.modes_suspended():
             return recipe.rebuild(input).untyped_storage()

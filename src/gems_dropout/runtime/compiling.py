@@ -5,6 +5,7 @@ constants. Nothing is tuned at run time, which would rerun in-place kernels.
 """
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +28,15 @@ _SIGNATURE_NAMES = {tl.int64: "i64", tl.uint8: "u8"}
 _Constant = tl.constexpr
 _LEAVES = frozenset({TensorSpec, Drawn, float, Unsigned})
 
-# One object for each value, so that a variant can be looked up by identity. The values are the source's own few.
-constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
+_numbers = itertools.count()
+
+
+@functools.lru_cache(maxsize=None, typed=True)  # The values are the source's own few.
+def constant(value: Any) -> tl.constexpr:
+    """A kernel argument that is compiled in. Its number stands for it in a variant, since hashing it is slow."""
+    made = tl.constexpr(value)
+    made.number = next(_numbers)
+    return made
 
 
 class Parameters(NamedTuple):
@@ -43,16 +51,18 @@ def _flatten(parts: tuple, variant: list, values: list, patches: list) -> None:
     # This is the inner loop of a first call, so the commonest kinds come first.
     for part in parts:
         kind = type(part)
-        if kind is _Constant or part is None:
-            variant.append(id(part))
+        if kind is _Constant:
+            variant.append(part.number)
         elif kind is int:
-            variant.append(part < 2**31)
+            variant.append("i32" if part < 2**31 else "i64")
             values.append(part)
+        elif part is None:
+            variant.append(None)
         elif kind not in _LEAVES:
             variant += kind, len(part)
             _flatten(part, variant, values, patches)
         elif kind is TensorSpec or kind is Drawn:
-            variant += (id(part),) if kind is Drawn else (part.dtype, not part.misalignment)
+            variant += kind, part.dtype, kind is TensorSpec and not part.misalignment
             patches.append((len(values), part.slot))
             values.append(0)
         else:

@@ -65,12 +65,14 @@ class Planned:
         verdict = replay.verdict_for(self._decide, arguments, signature)
         if isinstance(verdict, Declined):
             return verdict.answer
-        generator = source if kind is torch.Generator else None
+        return self.run_in_python(verdict, arguments, source if kind is torch.Generator else None, draw)
+
+    def run_in_python(self, prepared: Prepared, arguments: tuple, generator: Any = None, draw: Draw = NO_DRAW) -> Any:
         if torch_private.is_profiling():
             with torch.profiler.record_function(self._name):
-                results = replay.run(verdict, arguments, generator, draw)
+                results = replay.run(prepared, arguments, generator, draw)
         else:
-            results = replay.run(verdict, arguments, generator, draw)
+            results = replay.run(prepared, arguments, generator, draw)
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -99,13 +101,13 @@ class _Drafted:
         return self.planner(*draft_for(*tensors))
 
 
-def redraw(planner: Callable[..., Plan], draw: Draw, first: torch.Tensor | torch.device, *rest: Any) -> torch.Tensor:
-    """The result of `planner(draft, first, *rest)` for an earlier call's draw, as real memory whatever mode is active.
+def redraw(planner: Callable[..., Plan], draw: Draw, device: torch.device, *held: torch.Tensor) -> torch.Tensor:
+    """The result of `planner(draft, an empty tensor, *held)` for an earlier call's draw.
 
-    A device stands for an empty tensor there.
+    It is real memory, whatever mode is active.
     """
     with torch_private.modes_suspended():
-        tensors = (first if isinstance(first, torch.Tensor) else torch.empty(0, device=first), *rest)
+        tensors = (torch.empty(0, device=device), *held)
         signature = replay.signature_of(tensors, checks_tensors=False)
         assert signature
         prepared = replay.verdict_for(_Drafted(planner), tensors, signature)

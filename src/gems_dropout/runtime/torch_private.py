@@ -99,10 +99,14 @@ _without_transforms = _find("_C._DisableFuncTorch", contextlib.nullcontext)
 
 
 @contextlib.contextmanager
-def modes_suspended() -> Iterator[None]:
-    """Within this block a new tensor is real memory, whatever mode or transform is active."""
+def _without_modes() -> Iterator[None]:
     with _without_dispatch_modes(), _without_transforms():
         yield
+
+
+def modes_suspended() -> contextlib.AbstractContextManager:
+    """Within this block a new tensor is real memory, whatever mode or transform is active."""
+    return contextlib.nullcontext() if is_plain_thread() else _without_modes()
 
 
 below_autograd = _find("_C._AutoDispatchBelowAutograd", torch.no_grad)
@@ -146,7 +150,8 @@ def checkpoint_frame() -> tuple[Any, bool]:
 def thread_state() -> tuple:
     """What a signature holds of the thread. Hooks count by their code, since each checkpoint makes new closures."""
     hooks = saved_tensor_hooks()
-    return torch.is_grad_enabled(), is_plain_thread(), hooks and getattr(hooks[1], "__code__", type(hooks[1]))
+    code = hooks and (getattr(hooks[1], "__code__", None) or type(getattr(hooks[1], "__self__", hooks[1])))
+    return torch.is_grad_enabled(), is_plain_thread(), code
 
 
 def call_in_backward_graph(tracer: Any, function: Callable[..., Any], arguments: tuple, results: Sequence) -> Sequence:
@@ -183,6 +188,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 def producer_saves(tensor: torch.Tensor) -> bool:
     """Whether the op that made the tensor holds it for backward, as softmax and ReLU do."""
     return hasattr(type(tensor.grad_fn), "_saved_result")
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """The address of the C++ object, which is unique while that lives."""
+    return storage._cdata
 
 
 def has_one_tensor(storage: torch.UntypedStorage) -> bool:

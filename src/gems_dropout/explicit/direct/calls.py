@@ -1,7 +1,7 @@
 """What the direct calls share: where the key comes from, and which calls are left to the ops."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,14 +10,18 @@ from gems_dropout.rng.keys import kernels_draw_as_randint, random_key
 from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.generator import generator_lock
 from gems_dropout.runtime.native import loading
-from gems_dropout.runtime.plan import Declined, Plan
+from gems_dropout.runtime.plan import Declined, Plan, TensorSpec
 from gems_dropout.runtime.planned import Planned
-from gems_dropout.runtime.prepared import draft_for
+from gems_dropout.runtime.prepared import Prepared, draft_for
 from gems_dropout.runtime.targets import target
 
-_NEEDS_KEY = object()
-
 NOT_DROPPING = object()  # in place of a key
+
+
+class _NeedsKey(NamedTuple):
+    """The kernel cannot draw this call's key. The Python replayer gets its plan at once, to save a lookup."""
+
+    prepared: Prepared | None = None
 
 
 class Direct:
@@ -35,11 +39,13 @@ class Direct:
         if key is not None:
             return self._planned(key, input, True, *rest) if generator is None else None
         result = self._planned(generator, input, False, *rest)
-        if result is not _NEEDS_KEY:
+        if type(result) is not _NeedsKey:
             return result
         with generator_lock:
             key = random_key(input.device, generator)
-        return self._planned(key, input, True, *rest)
+        if result.prepared is None:
+            return self._planned(key, input, True, *rest)
+        return self._planned.run_in_python(result.prepared, (key, input, True, *rest))
 
     def _decide(self, source: Any, input: Any, has_key: bool, p: Any, training: Any, *fields: Any) -> Plan | Declined:
         key, generator = (source, None) if has_key else (None, source)
@@ -56,10 +62,10 @@ class Direct:
         elif not has_key:
             if generator is not None:
                 arguments.check_not_checkpointed()
-            # Only the native replayer reserves atomically, and during capture.
-            is_drawn = loading.module is not None and kernels_draw_as_randint(
-                input.device, may_ask=not draft.is_captured
-            )
-            if not is_drawn:
-                return Declined(_NEEDS_KEY, is_lasting=not draft.is_captured)
+            if loading.module is None:  # Only the native replayer reserves atomically, and during capture.
+                key = TensorSpec(slot=0, dtype=torch.int64, shape=(1,), strides=(1,))
+                plan = self._call(*described_fields).plan(draft, described, key, float(p))
+                return Declined(_NeedsKey(Prepared(plan, input.device)))
+            if not kernels_draw_as_randint(input.device, may_ask=not draft.is_captured):
+                return Declined(_NeedsKey(), is_lasting=not draft.is_captured)
         return self._call(*described_fields).plan(draft, described, key, float(p))

@@ -46,4 +46,5 @@ class _Call(NamedTuple):
         return plan if self.inplace else offering(plan, counted_as(self.form, self.shared_from))
 
 
-DIRECT_DROPOUT = Direct("dropout", _Call, writes=True)
+DIRECT_DROPOUT = Direct("dropout", _Call)
+DIRECT_DROPOUT_IN_PLACE = Direct("dropout_", _Call, writes=True)

@@ -4,8 +4,9 @@
 #include "plan.h"
 
 #ifdef GEMS_WITH_CUDA
+#include <ATen/EmptyTensor.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
-#include <ATen/cuda/EmptyTensor.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/DeviceGuard.h>
 #include <dlfcn.h>
 
@@ -44,8 +45,7 @@ inline void ensure_context(c10::Device device) {
   GEMS_DRIVER("cuCtxSetCurrent", context);
 }
 
-inline bool is_capturing(c10::Device device) {
-  void* stream = current_stream(device);
+inline bool is_capturing(c10::Device device, void* stream) {
   if (!stream) return false;  // The default stream cannot be captured.
   const c10::DeviceGuard guard(device);
   ensure_context(device);
@@ -54,8 +54,11 @@ inline bool is_capturing(c10::Device device) {
   return status != 0;
 }
 
-inline at::Tensor empty(const Buffer& buffer, c10::Device device) {
-  return at::detail::empty_strided_cuda(buffer.shape, buffer.strides, buffer.dtype, device);
+// On the current device.
+inline at::Tensor empty(const Buffer& buffer) {
+  c10::Allocator* allocator = at::detail::getCUDAHooks().getCUDADeviceAllocator();
+  return at::detail::empty_strided_generic(buffer.shape, buffer.strides, allocator,
+                                           c10::DispatchKeySet(c10::DispatchKey::CUDA), buffer.dtype);
 }
 
 inline Draw reserve(const std::optional<at::Generator>& given, c10::Device device, uint64_t advance) {
@@ -71,9 +74,9 @@ inline Draw reserve(const std::optional<at::Generator>& given, c10::Device devic
 }
 
 // `values` holds each slot's address, then the fields of the draw. The device must be the current one.
-inline void start(const std::vector<Launch>& launches, c10::ArrayRef<uint64_t> values, c10::Device device) {
+inline void start(const std::vector<Launch>& launches, c10::ArrayRef<uint64_t> values, c10::Device device,
+                  void* stream) {
   ensure_context(device);
-  void* stream = current_stream(device);
   for (const Launch& launch : launches) {
     c10::SmallVector<const uint64_t*, 64> parameters;
     for (const uint64_t& word : launch.words) parameters.push_back(&word);
@@ -89,10 +92,11 @@ inline void start(const std::vector<Launch>& launches, c10::ArrayRef<uint64_t> v
 namespace gems::gpu {
 
 [[noreturn]] inline void absent() { C10_THROW_ERROR(NotImplementedError, "gems_dropout: this PyTorch has no CUDA"); }
-inline bool is_capturing(c10::Device) { absent(); }
-inline at::Tensor empty(const Buffer&, c10::Device) { absent(); }
+inline void* current_stream(c10::Device) { absent(); }
+inline bool is_capturing(c10::Device, void*) { absent(); }
+inline at::Tensor empty(const Buffer&) { absent(); }
 inline Draw reserve(const std::optional<at::Generator>&, c10::Device, uint64_t) { absent(); }
-inline void start(const std::vector<Launch>&, c10::ArrayRef<uint64_t>, c10::Device) { absent(); }
+inline void start(const std::vector<Launch>&, c10::ArrayRef<uint64_t>, c10::Device, void*) { absent(); }
 
 }  // namespace gems::gpu
 #endif

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "override.h"
+#include "saves.h"
 
 namespace gems {
 
@@ -91,7 +92,8 @@ std::pair<uint64_t, uint64_t> reserve(const at::Generator& generator, uint64_t a
   HANDLE_TH_ERRORS
   const c10::Device device = generator.device();
   const c10::DeviceGuard guard(device);
-  TORCH_CHECK(!gpu::is_capturing(guard.current_device()), "the generator's offset is not known during graph capture");
+  TORCH_CHECK(!gpu::is_capturing(guard.current_device(), gpu::current_stream(guard.current_device())),
+              "the generator's offset is not known during graph capture");
   const Draw draw = gpu::reserve(generator, device, advance);
   return {draw.seed, draw.offset};
   END_HANDLE_TH_ERRORS_PYBIND
@@ -113,6 +115,13 @@ PYBIND11_MODULE(gems_dropout_native, module) {
   module.def("retire", [] { Override::is_retired = true; });
   module.def("take_callers", &Callers::take);
   module.def("want_stock", [](bool wanted) { Callers::current().wants_stock = wanted; });
+
+  module.def("pack", &saves::pack);
+  module.def("unpack", &saves::unpack);
+  py::class_<saves::VersionCounter>(module, "VersionCounter", py::module_local())
+      .def(py::init(
+          [](const at::Tensor& tensor) { return saves::VersionCounter{autograd::impl::version_counter(tensor)}; }))
+      .def("__call__", [](const saves::VersionCounter& self) { return self.counter.current_version(); });
 
   py::class_<Planned>(module, "Planned", py::module_local())
       .def(py::init<std::string, py::handle>())

@@ -136,7 +136,7 @@ inline void execute(const Plan& plan, Call& call) {
   const c10::DeviceGuard guard(call.device);
   for (const Buffer& buffer : plan.buffers) {
     call.slots.push_back(on_gpu
-                             ? gpu::empty(buffer, call.device)
+                             ? gpu::empty(buffer)
                              : at::Tensor(at::detail::empty_strided_cpu(buffer.shape, buffer.strides, buffer.dtype)));
   }
   c10::SmallVector<uint64_t, 24> values;
@@ -160,7 +160,7 @@ inline void execute(const Plan& plan, Call& call) {
     const py::gil_scoped_acquire gil;
     plan.verdict.get().attr("start")(std::vector<uint64_t>(values.begin(), values.end()));
   } else if (plan.has_steps) {
-    gpu::start(plan.launches, values, call.device);
+    gpu::start(plan.launches, values, call.device, call.stream);
   }
 }
 

@@ -31,7 +31,10 @@ inline PyObject* current_hooks() {
   const auto& state = at::SavedTensorDefaultHooks::get_tls_state();
   if (state.stack.empty() || state.is_tracing) return Py_None;
   PyObject* unpack = state.stack.top().second.ptr(getPyInterpreter());
-  if (PyMethod_Check(unpack)) unpack = PyMethod_GET_FUNCTION(unpack);
+  if (PyMethod_Check(unpack)) {
+    unpack =
+        PyFunction_Check(PyMethod_GET_FUNCTION(unpack)) ? PyMethod_GET_FUNCTION(unpack) : PyMethod_GET_SELF(unpack);
+  }
   return PyFunction_Check(unpack) ? PyFunction_GET_CODE(unpack) : reinterpret_cast<PyObject*>(Py_TYPE(unpack));
 }
 
@@ -44,6 +47,7 @@ struct Call {
   c10::SmallVector<at::Tensor, 16> slots;  // undefined where an argument is no tensor
   std::optional<at::Generator> generator;
   c10::Device device = at::kCPU;
+  void* stream = nullptr;
   Draw draw;
 
   explicit Call(int64_t owner) : signature{owner} {}
@@ -90,10 +94,11 @@ struct Call {
       signature.append(tensor.sizes().begin(), tensor.sizes().end());
       signature.append(tensor.strides().begin(), tensor.strides().end());
     }
+    if (device.is_cuda()) stream = gpu::current_stream(device);
     signature.append({grad_mode, c10::InferenceMode::is_enabled(), reinterpret_cast<intptr_t>(current_hooks()),
                       is_plain(c10::impl::tls_local_dispatch_key_set().included_),
                       torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr,
-                      device.is_cuda() && gpu::is_capturing(device)});
+                      device.is_cuda() && gpu::is_capturing(device, stream)});
     return !is_first;
   }
 };
