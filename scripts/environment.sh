@@ -26,3 +26,12 @@ use_environment() {
     fi
     source .venv/bin/activate
 }
+
+run_tests() { python -m pytest -q -n auto --maxprocesses 16 "$@"; }
+
+# Builds the native replayer, and meanwhile compiles both of its halves with warnings as errors.
+build_strictly() {
+    python scripts/compile_strictly.py &
+    python -m gems_dropout build
+    wait $!
+}

@@ -54,6 +54,16 @@ def test_the_native_replayer_draws_it_in_the_kernel(function):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("extra", [0, 8])
+def test_the_key_is_the_same_on_either_side_of_the_limit(extra):
+    input = torch.ones(keys.MAX_ELEMENTS_TO_DRAW_FOR + extra, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    with generator_at(5):
+        drawn = with_gradient(functional.dropout, input, input.detach())
+    with generator_at(5):
+        assert_same(drawn, [functional.dropout(input, key=randint())] * 2)
+
+
+@pytest.mark.gpu
 def test_a_pytorch_with_another_randint_is_followed(monkeypatch):
     monkeypatch.setattr(keys, "_matches_randint", {})
     monkeypatch.setattr(torch, "randint", lambda *_, device, **__: torch.full((1,), 3, device=device))

@@ -10,6 +10,7 @@ from gems_dropout.ops.arguments import broadcasts, check_inference_write
 from gems_dropout.recompute.scope import current_scope
 from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.floats import FLOAT_TYPES
+from gems_dropout.runtime.torch_private import PLAIN_CLASSES
 from gems_dropout.tiling.strides import may_overlap
 
 
@@ -59,7 +60,7 @@ def is_identity(op: Op, arguments: tuple) -> bool:
 def is_small(op: Op, min_elements: int, arguments: tuple) -> bool:
     """Small calls pay for every look, so they get only those that keep a refused call from drawing."""
     input = arguments[0]
-    count = input.numel()
+    count = input.numel() if type(input) in PLAIN_CLASSES else None
     return (
         type(count) is int  # Comparing a symbolic size would specialise a traced program on it.
         and count < min_elements

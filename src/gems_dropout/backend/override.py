@@ -112,14 +112,15 @@ class Override:
             return stock(keyset, *arguments)
         input: torch.Tensor = arguments[0]
         op, decider, signature = self.op, self._decider, None
+        # The decider would say the same of small calls and of the identity, but asking costs as much as they do.
+        is_unchanged = is_identity(op, arguments)
+        if not is_unchanged and decider.min_elements and is_small(op, decider.min_elements, arguments):
+            self._stock_calls[reasons.SMALL].value += 1
+            return _throughout(stock, keyset, arguments)
         if torch_private.is_plain_call(keyset, input):
-            # The decider would say the same of these two, but finding its verdict costs as much as they do.
-            if is_identity(op, arguments):
+            if is_unchanged:
                 self._stock_calls[reasons.NOTHING_TO_DRAW].value += 1
                 return input
-            if decider.min_elements and is_small(op, decider.min_elements, arguments):
-                self._stock_calls[reasons.SMALL].value += 1
-                return _throughout(stock, keyset, arguments)
             signature = replay.signature_of(arguments, checks_tensors=False)
         if signature is None:
             self._stock_calls[reasons.NOT_PLAIN].value += 1

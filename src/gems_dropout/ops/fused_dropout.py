@@ -11,18 +11,17 @@ from gems_dropout.tiling.rows import Rows, split_rows, whole_row
 from gems_dropout.tiling.vectors import PROGRAM_THREADS
 
 VECTORS_PER_THREAD = 2
-VECTORS_PER_DRAWN_KEY = 4  # Where an activation leaves no time to spare, more elements share each thread's draw.
 SUMMING_PROGRAMS = 32  # per multiprocessor, where they sum the bias's gradient
 
 
-def _split(draft: Draft, mask: RowMask, first: TensorSpec, second: Spec, *, vectors: int, programs: int = 0) -> Rows:
+def _split(draft: Draft, mask: RowMask, first: TensorSpec, second: Spec, programs: int = 0) -> Rows:
     width, vector, interpreted = first.shape[-1], ALIGNMENT // first.dtype.itemsize, draft.chip.interpreted
     widest = min(whole_row(width), vector * PROGRAM_THREADS)
     choices = [widest] if interpreted else [widest, max(widest // 2, 4), max(widest // 4, 4)]
     return split_rows(
         first.shape,
         columns=min(choices, key=lambda columns: -width % columns),  # the fewest wasted lanes
-        tile_size=vectors * vector * PROGRAM_THREADS,
+        tile_size=VECTORS_PER_THREAD * vector * PROGRAM_THREADS,
         index_type=row_index_type(mask, first, second),
         programs=programs,
         interpreted=interpreted,
@@ -41,8 +40,7 @@ def forward(
         row_geometry(mask, input, residual),
         empty_rows(draft, output_dtype(input, residual), input.shape),
     )
-    vectors = VECTORS_PER_DRAWN_KEY if activation and draft.advance else VECTORS_PER_THREAD
-    rows = _split(draft, mask, input, residual, vectors=vectors)
+    rows = _split(draft, mask, input, residual)
     arguments = (output, input, bias, residual, mask.state, mask.scale, rows, *geometry, constant(activation))
     # Without an activation, unfused products make the result equal the plain operations' bit for bit.
     draft.launches.append(Launch(fused_dropout_kernel, rows.grid, arguments, fuse_products=bool(activation)))
@@ -65,7 +63,7 @@ def backward(
     check_sizes(width, bias)
     geometry, grad_input = row_geometry(mask, grad, input), empty_rows(draft, input_dtype, grad.shape)
     programs = SUMMING_PROGRAMS * draft.chip.multiprocessors if bias_dtype else 0
-    rows = _split(draft, mask, grad, input, vectors=VECTORS_PER_THREAD, programs=programs)
+    rows = _split(draft, mask, grad, input, programs)
     sums = empty_rows(draft, arithmetic_type(grad.dtype), (1, rows.groups, width)) if bias_dtype else None
     arguments = (grad_input, sums, grad, input, bias, mask.state, mask.scale, rows, *geometry, constant(activation))
     draft.launches.append(Launch(fused_dropout_backward_kernel, rows.grid, arguments, fuse_products=bool(activation)))

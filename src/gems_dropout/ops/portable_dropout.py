@@ -51,7 +51,7 @@ class PortableDropout(NamedTuple):
         output: TensorSpec | None = None,
         is_needed_again: bool = False,
     ) -> Plan:
-        """`output` may be the input. With `is_needed_again`, `rebuild.held` is a copy of the key."""
+        """`output` may be the input. With `is_needed_again`, `rebuild.held` holds the key."""
         pattern = PortablePattern(self.strides, self.start)
         mask = portable_mask(draft, pattern, self.p, key, is_needed_again=is_needed_again)
         output = self.arithmetic(input.dtype).apply(draft, mask, output or empty_like(draft, input), input)

@@ -26,18 +26,14 @@ class RowMask(NamedTuple):
     state: State
     scale: float
     pattern: PortablePattern
-
-    @property
-    def saved_key(self) -> Spec:
-        return self.state.copy_ptr
+    saved_key: Spec = None
 
 
 def row_mask(draft: Draft, key: Any, p: float, strides: Ints, start: int, *, is_needed_again: bool = False) -> RowMask:
     """For a `key` as `key_state` takes it."""
     pattern = PortablePattern(tuple(strides), start)
-    return RowMask(
-        portable_mask(draft, pattern, p, key, is_needed_again=is_needed_again).state, inverse_keep(p), pattern
-    )
+    mask = portable_mask(draft, pattern, p, key, is_needed_again=is_needed_again)
+    return RowMask(mask.state, inverse_keep(p), pattern, *mask.held)
 
 
 def keep_all(shape: Ints) -> RowMask:

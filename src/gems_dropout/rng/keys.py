@@ -1,6 +1,6 @@
 """How a kernel comes by the portable stream's key: from a tensor, as a number, or by drawing it as `randint` does."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,19 +13,32 @@ from gems_dropout.runtime.plan import Draft, Drawn, TensorSpec, Unsigned
 from gems_dropout.runtime.targets import target
 
 RANDINT_ADVANCE = 4
+# Every thread draws the key anew, which adds up to a tenth to a kernel. Beyond this, a launch of its own is cheaper.
+MAX_ELEMENTS_TO_DRAW_FOR = 2**25
 
 _matches_randint: dict[torch.device, bool] = {}
 
 
-def key_state(draft: Draft, threshold: Unsigned, key: Any, is_needed_again: bool) -> State:
-    """`key` is a tensor, an int that the replayer passes as the seed, or else is to be drawn."""
+class OwnKey(NamedTuple):
+    """A key in a tensor that was made for this call."""
+
+    tensor: TensorSpec
+
+
+def key_state(draft: Draft, threshold: Unsigned, key: Any, is_needed_again: bool) -> tuple[State, TensorSpec | None]:
+    """The state, and the tensor that will hold the key if that is needed again.
+
+    `key` is a tensor, an int that the replayer passes as the seed, or else is to be drawn.
+    """
+    if isinstance(key, OwnKey):
+        return reading_state(threshold, key.tensor), key.tensor if is_needed_again else None
     # A caller's tensor is copied too, since it may be stepped before backward runs.
     copy = draft.empty(torch.int64, (1,), (1,)) if is_needed_again else None
     if isinstance(key, TensorSpec):
-        return reading_state(threshold, key, copy)
+        return reading_state(threshold, key, copy), copy
     if isinstance(key, int):
-        return State(threshold, seed=Drawn.SEED, copy_ptr=copy)
-    return drawing_state(draft, threshold, RANDINT_ADVANCE, copy)
+        return State(threshold, seed=Drawn.SEED, copy_ptr=copy), copy
+    return drawing_state(draft, threshold, RANDINT_ADVANCE, copy), copy
 
 
 @triton.jit

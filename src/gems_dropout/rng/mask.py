@@ -53,11 +53,7 @@ def drawing_state(draft: Draft, threshold: Unsigned, advance: int, copy: TensorS
 class Mask(NamedTuple):
     pattern: Pattern
     state: State
-
-    @property
-    def held(self) -> tuple[TensorSpec, ...]:
-        """The tensors that a later plan needs for this mask, beside the call's draw."""
-        return (self.state.copy_ptr,) if self.state.copy_ptr else ()
+    held: tuple[TensorSpec, ...] = ()  # what a later plan needs for this mask, beside the call's draw
 
     def again(self, *held: TensorSpec) -> "Mask":
         """This mask in a later plan, which has `held` among its arguments."""

@@ -191,7 +191,8 @@ class PortablePattern(NamedTuple):
 def portable_mask(draft: Draft, pattern: PortablePattern, p: float, key: Any, *, is_needed_again: bool = False) -> Mask:
     """For a `key` as `key_state` takes it."""
     # Kernels compare in 32 bits. At p = 1 the one word that then passes is scaled by 0.
-    return Mask(pattern, key_state(draft, Unsigned(min(threshold(p), 2**32 - 1)), key, is_needed_again))
+    state, held = key_state(draft, Unsigned(min(threshold(p), 2**32 - 1)), key, is_needed_again)
+    return Mask(pattern, state, (held,) if held else ())
 
 
 def plain_keep(shape: Ints, pattern: PortablePattern, p: float, key: torch.Tensor) -> torch.Tensor:

@@ -183,10 +183,10 @@ def _threshold(keep_probability: float, is_double: bool, paired: bool) -> int:
     return bisect.bisect_left(range(2**32), limit, key=uniform)
 
 
-def _state(draft: Draft, threshold: int, advance: int, is_needed_again: bool) -> State:
+def _mask(draft: Draft, pattern: StockPattern, threshold: int, advance: int, is_needed_again: bool) -> Mask:
     # A graph's backward may be another graph, with another offset, so the forward notes its own.
     copy = draft.empty(torch.int64, (2,), (1,)) if draft.is_captured and is_needed_again else None
-    return drawing_state(draft, Unsigned(threshold), advance, copy)
+    return Mask(pattern, drawing_state(draft, Unsigned(threshold), advance, copy), (copy,) if copy else ())
 
 
 def draw_fused(
@@ -201,7 +201,7 @@ def draw_fused(
         pattern = StockPattern(input.strides, threads, width, words_per_visit=width if is_packed else max(width, 4))
     reserved = max(width, 4) if is_packed else 4
     threshold = _threshold(keep_probability, input.dtype == torch.float64, False)
-    return Mask(pattern, _state(draft, threshold, reserved * cdiv(count, reserved * threads), is_needed_again))
+    return _mask(draft, pattern, threshold, reserved * cdiv(count, reserved * threads), is_needed_again)
 
 
 def draw_noise(
@@ -213,4 +213,4 @@ def draw_noise(
     broadcast = tuple([stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)])
     threshold, advance = _threshold(keep_probability, paired, paired), 4 * cdiv(count * words, 4 * threads)
     pattern = StockPattern(broadcast, threads, words_per_visit=words, paired=paired)
-    return Mask(pattern, _state(draft, threshold, advance, is_needed_again))
+    return _mask(draft, pattern, threshold, advance, is_needed_again)

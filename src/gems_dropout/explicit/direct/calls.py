@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gems_dropout.explicit import arguments
-from gems_dropout.rng.keys import kernels_draw_as_randint, random_key
+from gems_dropout.rng.keys import MAX_ELEMENTS_TO_DRAW_FOR, OwnKey, kernels_draw_as_randint, random_key
 from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.generator import generator_lock
 from gems_dropout.runtime.native import loading
@@ -15,11 +15,13 @@ from gems_dropout.runtime.planned import Planned
 from gems_dropout.runtime.prepared import Prepared, draft_for
 from gems_dropout.runtime.targets import target
 
+_NO_KEY, _CALLERS_KEY, _OWN_KEY = range(3)  # what comes first in a call; without a key, the generator
+
 NOT_DROPPING = object()  # in place of a key
 
 
 class _NeedsKey(NamedTuple):
-    """The kernel cannot draw this call's key. The Python replayer gets its plan at once, to save a lookup."""
+    """The kernel will not draw this call's key. The Python replayer gets its plan at once, to save a lookup."""
 
     prepared: Prepared | None = None
 
@@ -37,18 +39,18 @@ class Direct:
 
     def __call__(self, key: Any, generator: Any, input: Any, *rest: Any) -> Any:
         if key is not None:
-            return self._planned(key, input, True, *rest) if generator is None else None
-        result = self._planned(generator, input, False, *rest)
+            return self._planned(key, input, _CALLERS_KEY, *rest) if generator is None else None
+        result = self._planned(generator, input, _NO_KEY, *rest)
         if type(result) is not _NeedsKey:
             return result
         with generator_lock:
             key = random_key(input.device, generator)
         if result.prepared is None:
-            return self._planned(key, input, True, *rest)
-        return self._planned.run_in_python(result.prepared, (key, input, True, *rest))
+            return self._planned(key, input, _OWN_KEY, *rest)
+        return self._planned.run_in_python(result.prepared, (key, input, _OWN_KEY, *rest))
 
-    def _decide(self, source: Any, input: Any, has_key: bool, p: Any, training: Any, *fields: Any) -> Plan | Declined:
-        key, generator = (source, None) if has_key else (None, source)
+    def _decide(self, source: Any, input: Any, source_is: int, p: Any, training: Any, *fields: Any) -> Plan | Declined:
+        key, generator = (None, source) if source_is == _NO_KEY else (source, None)
         arguments.check_call(input, p, key, generator)
         # A tensor's value is no part of a signature.
         if any(isinstance(each, torch.Tensor) for each in (training, *fields[self._tensors :])):
@@ -56,16 +58,20 @@ class Direct:
         is_plain = target.serves(input) and input.numel() and torch_private.is_plain_thread()
         if not (is_plain and self._call(*fields).fits(input)):
             return Declined()
-        draft, key, described, _, _, _, *described_fields = draft_for(source, input, has_key, p, training, *fields)
+        draft, key, described, _, _, _, *described_fields = draft_for(source, input, source_is, p, training, *fields)
         if not training or p == 0:
             key = NOT_DROPPING
-        elif not has_key:
+        elif source_is == _OWN_KEY:
+            key = OwnKey(key)
+        elif source_is == _NO_KEY:
             if generator is not None:
                 arguments.check_not_checkpointed()
             if loading.module is None:  # Only the native replayer reserves atomically, and during capture.
-                key = TensorSpec(slot=0, dtype=torch.int64, shape=(1,), strides=(1,))
+                key = OwnKey(TensorSpec(slot=0, dtype=torch.int64, shape=(1,), strides=(1,)))
                 plan = self._call(*described_fields).plan(draft, described, key, float(p))
                 return Declined(_NeedsKey(Prepared(plan, input.device)))
+            if input.numel() > MAX_ELEMENTS_TO_DRAW_FOR:
+                return Declined(_NeedsKey())
             if not kernels_draw_as_randint(input.device, may_ask=not draft.is_captured):
                 return Declined(_NeedsKey(), is_lasting=not draft.is_captured)
         return self._call(*described_fields).plan(draft, described, key, float(p))

@@ -121,7 +121,7 @@ class Override {
         const auto plan = plan_for(call, keys, [&] { return py::make_tuple(arguments...); });
         if (plan && !plan->is_declined) return results<Result>(serve(plan, call), call, arguments...);
         if (plan) plan->tally();
-        route = plan ? static_cast<Route>(plan->route) : kStock;
+        route = plan ? static_cast<Route>(plan->route) : route_of_special_call();
       }
       if (route == kPython || !place.stock) {
         const auto python = (py::gil_scoped_acquire(), c10::KernelFunction(place.python));
@@ -156,8 +156,13 @@ class Override {
         return decide(call, [&] { return prepare_.get()(least, *arguments()); }, scalars);
       }
     }
-    __atomic_fetch_add(not_plain_calls_, 1, __ATOMIC_RELAXED);
     return nullptr;
+  }
+
+  Route route_of_special_call() {
+    if (min_elements) return kPython;  // which may count it as small
+    __atomic_fetch_add(not_plain_calls_, 1, __ATOMIC_RELAXED);
+    return kStock;
   }
 
   const Plan& serve(const SharedPlan& plan, Call& call) {

@@ -7,21 +7,25 @@
 
 namespace gems::saves {
 
+inline bool has_key(const py::object& dict, size_t key) {
+  return PyDict_Size(dict.ptr()) && PyDict_Contains(dict.ptr(), py::int_(key).ptr());
+}
+
 inline bool is_of_interest(py::handle scope, const at::Tensor& tensor) {
   if (!is_plain(tensor.key_set())) return true;
   const c10::Storage& storage = tensor.storage();
-  return GEMS_FIELD(scope, recipes)
-             .cast<py::dict>()
-             .contains(reinterpret_cast<uintptr_t>(storage.unsafeGetStorageImpl())) ||
-         GEMS_FIELD(scope, cast_sizes).cast<py::dict>().contains(storage.nbytes() / tensor.itemsize());
+  return has_key(GEMS_FIELD(scope, recipes), reinterpret_cast<uintptr_t>(storage.unsafeGetStorageImpl())) ||
+         has_key(GEMS_FIELD(scope, cast_sizes), storage.nbytes() / tensor.itemsize());
 }
 
 inline py::object pack(py::handle scope, py::handle saved) {
-  if (THPVariable_CheckExact(saved.ptr())) {
-    const at::Tensor& tensor = THPVariable_Unpack(saved.ptr());
-    if (!is_of_interest(scope, tensor)) return py::make_tuple(tensor.tensor_data(), tensor._version());
+  if (!THPVariable_CheckExact(saved.ptr()) || is_of_interest(scope, THPVariable_Unpack(saved.ptr()))) {
+    return GEMS_FIELD(scope, pack)(saved);
   }
-  return GEMS_FIELD(scope, pack)(saved);
+  const at::Tensor& tensor = THPVariable_Unpack(saved.ptr());
+  // Only a tensor that needs a gradient can be the output of the op that saves it.
+  if (!tensor.requires_grad()) return py::make_tuple(saved, tensor._version());
+  return py::make_tuple(tensor.tensor_data(), tensor._version());
 }
 
 inline py::object unpack(py::handle scope, py::handle packed) {
