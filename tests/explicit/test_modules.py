@@ -147,6 +147,7 @@ def test_a_bad_argument_is_named(make, message):
         make()
 
 
+@pytest.mark.filterwarnings("ignore:Dropout2d reads")
 def test_modules_pickled_in_the_first_format_give_what_they_gave():
     stored = torch.load(ROOT / "tests/golden/modules_format_1.pt", weights_only=False)
     for name, module in stored["modules"].items():

@@ -1,5 +1,6 @@
 // What Python sees of the native replayer. Python holds every decision, and nothing here knows an op.
 #include <ATen/record_function.h>
+#include <pthread.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -103,6 +104,8 @@ std::pair<uint64_t, uint64_t> reserve(const at::Generator& generator, uint64_t a
 
 PYBIND11_MODULE(gems_dropout_native, module) {
   using namespace gems;
+
+  pthread_atfork([] { cache.lock(); }, [] { cache.unlock(); }, [] { cache.unlock(); });
 
   module.def("configure", [](const py::kwargs& given) {
     settings = {given["unusual_keys"].cast<uint64_t>(), given["max_plans"].cast<size_t>(),

@@ -130,6 +130,10 @@ class Cache {
     order_.clear();
   }
 
+  // Around a fork, so that the child never inherits the lock while another thread holds it.
+  void lock() { mutex_.lock(); }
+  void unlock() { mutex_.unlock(); }
+
   size_t size() {
     const std::lock_guard lock(mutex_);
     return plans_.size();
