@@ -116,7 +116,9 @@ print(json.dumps([gems_dropout.runtime.is_native(), digests, {k: vars(v) for k, 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         outputs = pool.map(lambda flag: output_of("-c", program, env={"GEMS_DROPOUT_NATIVE": flag}), "10")
         native, python = map(json.loads, outputs)
-    assert (native[0], python[0]) == (True, False) and native[1:] == python[1:]
+    assert (native[0], python[0]) == (True, False) and native[1] == python[1]
+    for name in OPS:
+        assert native[2][name] == python[2][name], name
     assert len(native[2]["dropout_"]["stock_calls"]) == 5 and native[2]["dropout_"]["triton_calls"]
 
 

@@ -12,7 +12,7 @@ from gems_dropout.backend.eligibility import is_identity, is_small
 from gems_dropout.backend.registration import Registration
 from gems_dropout.backend.stats import counters
 from gems_dropout.backend.table import Op
-from gems_dropout.backend.threads import caller, has_other_callers
+from gems_dropout.backend.threads import caller, has_other_callers, want_stock
 from gems_dropout.runtime import replay, torch_private
 from gems_dropout.runtime.generator import generator_lock, rewound_on_error
 from gems_dropout.runtime.native import loading
@@ -24,11 +24,11 @@ from gems_dropout.runtime.torch_private import hidden_from_dynamo
 
 def _throughout(stock: Callable[..., Any], keyset: Any, arguments: tuple) -> Any:
     try:
-        caller.wants_stock = True
+        want_stock(True)
         with generator_lock:
             return stock(keyset, *arguments)
     finally:
-        caller.wants_stock = False
+        want_stock(False)
 
 
 def _to_stock(route: Route, stock: Callable[..., Any], keyset: Any, arguments: tuple) -> Any:

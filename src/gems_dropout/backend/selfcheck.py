@@ -52,7 +52,7 @@ def _matching_revision(kind: Kind, stock: str, replay: Callable[..., Any]) -> Re
 
 def _compare(kind: Kind) -> tuple[Revision | None, bool]:
     """The revision that gives stock's bits and offset, and whether only the Python replayer gave them."""
-    threads.want_stock()
+    threads.want_stock(True)
     stock = probes.stock_fingerprint(kind)
     revision = _matching_revision(kind, stock, _replay)
     if revision is not None or loading.module is None:

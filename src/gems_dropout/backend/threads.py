@@ -18,11 +18,11 @@ class _Caller(threading.local):
 caller = _Caller()
 
 
-def want_stock() -> None:
-    """Let this thread's calls pass every override from now on, uncounted."""
-    caller.wants_stock = True
+def want_stock(is_wanted: bool) -> None:
+    """Meanwhile this thread's calls pass every override, uncounted."""
+    caller.wants_stock = is_wanted
     if loading.module is not None:
-        loading.module.want_stock(True)
+        loading.module.want_stock(is_wanted)
 
 
 def has_other_callers() -> bool:

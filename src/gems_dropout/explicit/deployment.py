@@ -54,8 +54,7 @@ def normalised(
 ) -> torch.Tensor:
     total = _at_least_fp32(total)
     if norm == "layer":
-        return F.layer_norm(
-            total, weight.shape, weight.type_as(total), None if bias is None else bias.type_as(total), eps
-        )
-    output = total * (total.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
-    return output if bias is None else output + bias
+        normed = F.layer_norm(total, weight.shape, eps=eps)  # It would refuse a weight of another dtype.
+    else:
+        normed = total * (total.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return normed * weight if bias is None else normed * weight + bias
