@@ -86,7 +86,7 @@ class Decider:
     def _plan(self, draft: Draft, arguments: list, revision: Revision) -> Plan:
         op, input, live = self.op, arguments[0], counters[self.op.name]
         keeps, bytes_not_saved = Keeps.DRAW if current_scope() else Keeps.NOTHING, 0
-        if input.needs_grad and op.family is Family.REPLAYED:
+        if input.needs_grad and op.is_composite:
             if in_checkpoint():
                 keeps = Keeps.STOCKS_TENSOR
             else:

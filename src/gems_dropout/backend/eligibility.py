@@ -7,7 +7,7 @@ import torch
 from gems_dropout.backend import reasons
 from gems_dropout.backend.table import Family, Op
 from gems_dropout.ops.arguments import broadcasts, check_inference_write
-from gems_dropout.recompute.scope import current_scope
+from gems_dropout.recompute.scope import current_scope, open_scopes
 from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.floats import FLOAT_TYPES
 from gems_dropout.runtime.torch_private import PLAIN_CLASSES
@@ -45,7 +45,7 @@ def _masked(op: Op, input: torch.Tensor, mask: torch.Tensor, scale: float) -> st
 
 def reason_from_arguments(op: Op, *arguments: Any) -> str | None:
     """For a call that is not the identity."""
-    if op.family is Family.REPLAYED:
+    if op.is_composite:
         return _replayed(op, *arguments)
     if op.family is Family.READS_MASK:
         return _masked(op, *arguments)
@@ -65,6 +65,6 @@ def is_small(op: Op, min_elements: int, arguments: tuple) -> bool:
         type(count) is int  # Comparing a symbolic size would specialise a traced program on it.
         and count < min_elements
         and input.dtype in FLOAT_TYPES
-        and current_scope() is None  # Its caller has asked for memory, which only a served call saves.
+        and not (open_scopes and current_scope())  # Its caller has asked for memory, which only a served call saves.
         and not (op.is_inplace and _replayed(op, *arguments))
     )

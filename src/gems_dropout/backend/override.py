@@ -1,5 +1,6 @@
 """What answers in an op's place: a Python kernel, and over it the native one if that is in use."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,14 +22,18 @@ from gems_dropout.runtime.prepared import Prepared, prepare
 from gems_dropout.runtime.targets import is_capturing
 from gems_dropout.runtime.torch_private import hidden_from_dynamo
 
+_set_python_wish = functools.partial(setattr, caller, "wants_stock")
+
 
 def _throughout(stock: Callable[..., Any], keyset: Any, arguments: tuple) -> Any:
+    # Without the native overrides, the flag alone spares a small call two Python frames.
+    set_wish = _set_python_wish if loading.module is None else want_stock
     try:
-        want_stock(True)
+        set_wish(True)
         with generator_lock:
             return stock(keyset, *arguments)
     finally:
-        want_stock(False)
+        set_wish(False)
 
 
 def _to_stock(route: Route, stock: Callable[..., Any], keyset: Any, arguments: tuple) -> Any:
@@ -47,6 +52,7 @@ class Override:
         self._decider = decider_for(op, 0)
         self._recorders: tuple[Recorder, ...] = ()
         self._stock_calls = counters[op.name].stock_calls
+        self._small_calls = self._stock_calls[reasons.SMALL]
         self._registration = Registration(op, self._kernel)
         self.places = self._registration.names
         self._native: Any = None
@@ -110,13 +116,13 @@ class Override:
     def _kernel(self, stock: Callable[..., Any], keyset: Any, *arguments: Any) -> Any:
         if caller.wants_stock or not self.is_on:
             return stock(keyset, *arguments)
-        input: torch.Tensor = arguments[0]
-        op, decider, signature = self.op, self._decider, None
+        op, decider = self.op, self._decider
         # The decider would say the same of small calls and of the identity, but asking costs as much as they do.
         is_unchanged = is_identity(op, arguments)
         if not is_unchanged and decider.min_elements and is_small(op, decider.min_elements, arguments):
-            self._stock_calls[reasons.SMALL].value += 1
+            self._small_calls.value += 1
             return _throughout(stock, keyset, arguments)
+        input, signature = arguments[0], None
         if torch_private.is_plain_call(keyset, input):
             if is_unchanged:
                 self._stock_calls[reasons.NOTHING_TO_DRAW].value += 1

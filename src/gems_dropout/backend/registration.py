@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gems_dropout.backend.table import Family, Op
+from gems_dropout.backend.table import Op
 from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.targets import target
 
@@ -36,7 +36,7 @@ class Registration:
     def __init__(self, op: Op, kernel: Callable[..., Any]) -> None:
         key = target.device_type.upper()
         # A composite op overridden at the backend key alone loses its gradient, so that key comes last and goes first.
-        self.keys = ("Autograd" + key, key) if op.family is Family.REPLAYED else (key,)
+        self.keys = ("Autograd" + key, key) if op.is_composite else (key,)
         self.names = frozenset(torch_private.override_name(op.name, key) for key in self.keys)
         self.is_registered = False
         self._op, self._kernel = op.name, kernel

@@ -94,7 +94,7 @@ def select(argument: str, names: Iterable[str] | None) -> frozenset[str]:
     """The ops that a user's `include`, `exclude` or `unused` names."""
     if names is None:
         return frozenset()
-    chosen = {names} if isinstance(names, str) else set(names or ())
+    chosen = {names} if isinstance(names, str) else set(names)
     if unknown := chosen - OPS.keys():
         raise ValueError(f"unknown op in {argument}: {sorted(map(str, unknown))}. The valid names are {', '.join(OPS)}")
     if "dropout" in chosen:

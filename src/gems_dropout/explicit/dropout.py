@@ -25,10 +25,8 @@ def counted_as(form: str, shared_from: int | None) -> str:
 def _formula(
     input: torch.Tensor, key: torch.Tensor, p: float, form: str, strides: Sequence[int], start: int
 ) -> torch.Tensor:
-    arithmetic, wide = (
-        PortableDropout(p, form, tuple(strides), start).arithmetic(input.dtype),
-        arithmetic_type(input.dtype),
-    )
+    arithmetic = PortableDropout(p, form, tuple(strides), start).arithmetic(input.dtype)
+    wide = arithmetic_type(input.dtype)
     keep = keep_for(input, key, p, strides, start)
     output = input.to(wide) * either(keep, arithmetic.scale, 0.0, wide)
     if isinstance(arithmetic, Alpha):

@@ -25,9 +25,8 @@ def have_kernel_shapes(input: torch.Tensor, residual: Optional, bias: Optional) 
 
 def fit_kernels(input: torch.Tensor, residual: Optional, *parameters: Optional) -> bool:
     """Whether the operands can be read as they lie."""
-    return all(
-        have_kernel_shapes(input, residual, each) and (each is None or each.is_contiguous()) for each in parameters
-    )
+    are_readable = all(each is None or (is_per_column(each, input) and each.is_contiguous()) for each in parameters)
+    return are_readable and have_kernel_shapes(input, residual, None)
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -22,11 +22,13 @@ def drops_by_its_flag(module: torch.nn.Module) -> bool:
     if isinstance(module, torch.nn.RNNBase) or _is_named(module, f"({_DROPS}|{_ATTENDS}){_SUFFIX}"):
         return True
     # A name such as `AttentionPool` or `DropoutAddNorm`, but not that of a whole network.
-    inside = list(module.modules())[1:]
     if _is_named(module, _DROPS):
-        return not inside
-    has_dropout = any("drop" in name for name in dir(module))
-    return _is_named(module, _ATTENDS) and has_dropout and not any(_is_named(each, _ATTENDS) for each in inside)
+        return not any(True for _ in module.children())
+    return (
+        _is_named(module, _ATTENDS)
+        and any("drop" in name for name in dir(module))
+        and not any(_is_named(each, _ATTENDS) for each in module.modules() if each is not module)
+    )
 
 
 def has_positive_probability(module: torch.nn.Module) -> bool:

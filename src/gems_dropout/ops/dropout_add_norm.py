@@ -65,12 +65,9 @@ def forward(
     `shrinks` lets rows of that sum be stored smaller, for backward's eyes only.
     """
     check_sizes(input.shape[-1], *parameters)
-    geometry, output, total, moments = (
-        row_geometry(mask, input, residual),
-        empty_rows(draft, output_dtype, input.shape),
-        None,
-        None,
-    )
+    geometry = row_geometry(mask, input, residual)
+    output = empty_rows(draft, output_dtype, input.shape)
+    total = moments = None
     if total_dtype:
         total = empty_rows(draft, total_dtype, input.shape)
         moments = empty_rows(draft, arithmetic_type(input.dtype), (*input.shape[:-1], 2))

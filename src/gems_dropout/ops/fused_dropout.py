@@ -36,10 +36,8 @@ def forward(
     draft: Draft, mask: RowMask, input: TensorSpec, *, bias: Spec, residual: Spec, activation: str
 ) -> TensorSpec:
     check_sizes(input.shape[-1], bias)
-    geometry, output = (
-        row_geometry(mask, input, residual),
-        empty_rows(draft, output_dtype(input, residual), input.shape),
-    )
+    geometry = row_geometry(mask, input, residual)
+    output = empty_rows(draft, output_dtype(input, residual), input.shape)
     rows = _split(draft, mask, input, residual)
     arguments = (output, input, bias, residual, mask.state, mask.scale, rows, *geometry, constant(activation))
     # Without an activation, unfused products make the result equal the plain operations' bit for bit.

@@ -29,10 +29,8 @@ def plan_with_mask(
     output = elementwise.empty_like(draft, input)
     mask = draft.empty(mask_type, output.shape, output.strides)
     if input.numel:
-        drawn, scale = (
-            draw_fused(draft, input, keep_probability, revision),
-            forward_scale(keep_probability, input.dtype),
-        )
+        drawn = draw_fused(draft, input, keep_probability, revision)
+        scale = forward_scale(keep_probability, input.dtype)
         elementwise.launch(draft, native_dropout_kernel, drawn, (output, input), mask, scale)
     return draft.finish(output, mask)
 

@@ -124,12 +124,12 @@ class Scope:
         return tensor
 
 
-_open_scopes: list[Scope] = []  # of all threads; cheaper to look at than the hooks
+open_scopes: list[Scope] = []  # of all threads; cheaper to look at than the hooks
 
 
 def current_scope() -> Scope | None:
     """The block whose hooks would get a tensor that was saved now."""
-    hooks = torch_private.saved_tensor_hooks() if _open_scopes else None
+    hooks = torch_private.saved_tensor_hooks() if open_scopes else None
     owner = hooks and getattr(hooks[1], "__self__", None)
     return owner if type(owner) is Scope else None
 
@@ -160,10 +160,10 @@ def recompute_outputs() -> Iterator[None]:
         yield
         return
     scope = Scope(torch_private.saved_tensor_hooks())
-    _open_scopes.append(scope)
+    open_scopes.append(scope)
     try:
         with torch.autograd.graph.saved_tensors_hooks(*scope.hooks()):
             yield
     finally:
-        _open_scopes.remove(scope)
+        open_scopes.remove(scope)
         scope.settle()

@@ -16,6 +16,8 @@ RANDINT_ADVANCE = 4
 # Every thread draws the key anew, which adds up to a tenth to a kernel. Beyond this, a launch of its own is cheaper.
 MAX_ELEMENTS_TO_DRAW_FOR = 2**25
 
+KEY = TensorSpec(slot=0, dtype=torch.int64, shape=(1,), strides=(1,))
+
 _matches_randint: dict[torch.device, bool] = {}
 
 
@@ -63,6 +65,12 @@ def random_key(device: torch.device, generator: torch.Generator | None) -> torch
     if generator is None:
         return torch.randint(-(2**63), 2**63 - 1, (1,), device=device)
     return torch.randint(-(2**63), 2**63 - 1, (1,), device=generator.device, generator=generator).to(device)
+
+
+def default_key(device: torch.device) -> torch.Tensor:
+    """`random_key` for a plain eager call on the target: the two steps that `randint` takes, without its own cost."""
+    (key,) = target.allocate((KEY,), device)
+    return key.random_(-(2**63), 2**63 - 1)
 
 
 def _compare_with_randint(device: torch.device) -> bool:

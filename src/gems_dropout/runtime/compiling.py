@@ -78,7 +78,7 @@ def parameters_of(launch: Launch) -> Parameters:
     return Parameters(tuple(variant), values, patches)
 
 
-def like(original: tuple, items: list) -> tuple:
+def _like(original: tuple, items: list) -> tuple:
     return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
 
 
@@ -101,7 +101,7 @@ def compile_kernel(launch: Launch, gpu: Any = None) -> Any:
                 attributes[path] = [["tt.divisibility", ALIGNMENT]]
             return _pointer_type(part.dtype)
         if isinstance(part, tuple):
-            return like(part, [type_of(item, (*path, at)) for at, item in enumerate(part)])
+            return _like(part, [type_of(item, (*path, at)) for at, item in enumerate(part)])
         if isinstance(part, Drawn):
             return _pointer_type(part.dtype) if part.dtype else "u64"
         if isinstance(part, float | Unsigned):

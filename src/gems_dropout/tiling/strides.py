@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from gems_dropout.runtime.plan import Ints
 from gems_dropout.runtime.torch_private import modes_suspended
-
-Ints = tuple[int, ...]
 
 
 class Run(NamedTuple):

@@ -6,11 +6,18 @@ from typing import Any, NamedTuple
 import torch
 
 from gems_dropout.explicit import arguments
-from gems_dropout.rng.keys import MAX_ELEMENTS_TO_DRAW_FOR, OwnKey, kernels_draw_as_randint, random_key
+from gems_dropout.rng.keys import (
+    KEY,
+    MAX_ELEMENTS_TO_DRAW_FOR,
+    OwnKey,
+    default_key,
+    kernels_draw_as_randint,
+    random_key,
+)
 from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.generator import generator_lock
 from gems_dropout.runtime.native import loading
-from gems_dropout.runtime.plan import Declined, Plan, TensorSpec
+from gems_dropout.runtime.plan import Declined, Plan
 from gems_dropout.runtime.planned import Planned
 from gems_dropout.runtime.prepared import Prepared, draft_for
 from gems_dropout.runtime.targets import target
@@ -44,7 +51,7 @@ class Direct:
         if type(result) is not _NeedsKey:
             return result
         with generator_lock:
-            key = random_key(input.device, generator)
+            key = default_key(input.device) if generator is None else random_key(input.device, generator)
         if result.prepared is None:
             return self._planned(key, input, _OWN_KEY, *rest)
         return self._planned.run_in_python(result.prepared, (key, input, _OWN_KEY, *rest))
@@ -67,8 +74,7 @@ class Direct:
             if generator is not None:
                 arguments.check_not_checkpointed()
             if loading.module is None:  # Only the native replayer reserves atomically, and during capture.
-                key = OwnKey(TensorSpec(slot=0, dtype=torch.int64, shape=(1,), strides=(1,)))
-                plan = self._call(*described_fields).plan(draft, described, key, float(p))
+                plan = self._call(*described_fields).plan(draft, described, OwnKey(KEY), float(p))
                 return Declined(_NeedsKey(Prepared(plan, input.device)))
             if input.numel() > MAX_ELEMENTS_TO_DRAW_FOR:
                 return Declined(_NeedsKey())

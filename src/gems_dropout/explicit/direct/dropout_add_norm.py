@@ -8,7 +8,7 @@ import torch
 from gems_dropout.explicit import arguments
 from gems_dropout.explicit.direct.calls import NOT_DROPPING, Direct
 from gems_dropout.explicit.dropout_add_norm import total_dtype
-from gems_dropout.explicit.norm_backward import Gradients
+from gems_dropout.explicit.norm_backward import Gradients, fits_kernel
 from gems_dropout.explicit.operands import fit_kernels
 from gems_dropout.ops import dropout_add_norm as planners
 from gems_dropout.ops.rowwise import (
@@ -66,7 +66,7 @@ class _Call(NamedTuple):
         arguments.check_norm(input, *self[:4], norm=self.norm, eps=self.eps, out_dtype=self.out_dtype)
         return (
             self.weight is not None
-            and input.shape[-1] <= planners.MAX_ROW
+            and fits_kernel(input)
             and arithmetic_type(self.out_dtype or input.dtype) == arithmetic_type(input.dtype)
             and fit_kernels(input, *self[:4])
         )
