@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -16,10 +17,20 @@ from gems_dropout.backend.reasons import NOTHING_TO_DRAW
 
 STOCK_AGAIN = "stock again"
 RECOMPUTED = "+ recompute_outputs"
+FUSE = "+ fuse"
 FUSED = "fused modules"
+DROPOUT_OFF = "stock, dropout off"
 HAND_WRITTEN = "hand-written encoder 32x512"
 MODELS = [*WORKLOADS, HAND_WRITTEN]
 WITH_RECOMPUTING = ("bert 32x512", "bert 32x512, eager attention", "t5 32x512", "encoder 128x256", "lora 8x1024")
+FUSE_TARGETS = {  # time and peak over stock's
+    "lora 8x1024": (0.75, 0.83),
+    "encoder 128x256": (0.85, 0.74),
+    "bert 32x512": (0.94, 0.97),
+    "bert 32x128": (0.97, 0.98),
+    "vit 128": (0.94, 0.89),
+}
+LOSS_TOLERANCE = 2**-7  # two steps of bf16
 TURNS = 15
 TURN_SECONDS = 0.15
 
@@ -31,6 +42,42 @@ class Trainer:
         trained = [parameter for parameter in self.model.train().parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, lr=1e-6, fused=True)
 
+    @functools.cached_property
+    def _fused_classes(self) -> dict[torch.nn.Module, type]:
+        """Exchanging these is quicker than fusing anew for every turn."""
+        own = {module: type(module) for module in self.model.modules()}
+        gems_dropout.fuse(self.model)
+        fused = {module: type(module) for module in own if type(module) is not own[module]}
+        for module in fused:
+            module.__class__ = own[module]
+        return fused
+
+    @contextlib.contextmanager
+    def _switched(self, variant: str) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if variant in (OURS, RECOMPUTED, FUSE):
+                stack.enter_context(enabled())
+            if variant == FUSE:
+                for module, fused_class in self._fused_classes.items():
+                    stack.callback(setattr, module, "__class__", type(module))
+                    module.__class__ = fused_class
+            for module in self.model.modules() if variant == DROPOUT_OFF else ():
+                for name in ("p", "dropout"):  # The second is attention's.
+                    if isinstance(p := getattr(module, name, None), float):
+                        stack.callback(setattr, module, name, p)
+                        setattr(module, name, 0.0)
+            yield
+
+    def fused_calls(self) -> tuple[int, int]:
+        """How many calls of fused modules ran fused in one step, and how many did not."""
+        with self._switched(FUSE):
+            before = gems_dropout.fusion_report(self.model)
+            self.forward(FUSE).backward()
+            self.optimizer.zero_grad()
+            pairs = list(zip(before, gems_dropout.fusion_report(self.model), strict=True))
+        fused = sum(now.fused_calls - then.fused_calls for then, now in pairs)
+        return fused, sum(now.unfused_calls - then.unfused_calls for then, now in pairs)
+
     def forward(self, variant: str) -> torch.Tensor:
         recomputing = gems_dropout.recompute_outputs() if variant == RECOMPUTED else contextlib.nullcontext()
         with torch.autocast("cuda", torch.bfloat16), recomputing:
@@ -38,7 +85,7 @@ class Trainer:
 
     def seconds(self, variant: str, steps: int) -> float:
         """For each of several steps, run back to back."""
-        with _switched(variant):
+        with self._switched(variant):
             torch.cuda.synchronize()
             started = time.perf_counter()
             for _ in range(steps):
@@ -51,12 +98,8 @@ class Trainer:
     def seeded_outcome(self, variant: str) -> tuple[float, int]:
         """The loss and the generator's offset. Gradients would not do: SDPA's do not repeat under stock either."""
         torch.manual_seed(0)
-        with _switched(variant):
+        with self._switched(variant):
             return self.forward(variant).item(), torch.cuda.default_generators[0].get_offset()
-
-
-def _switched(variant: str) -> contextlib.AbstractContextManager:
-    return enabled() if variant in (OURS, RECOMPUTED) else contextlib.nullcontext()
 
 
 def _one_step(trainer: Trainer, variant: str) -> dict:
@@ -70,11 +113,16 @@ def _one_step(trainer: Trainer, variant: str) -> dict:
         row["served"] = sum(op.triton_calls for op in ops)
         row["handed_back"] = sum(n for op in ops for why, n in op.stock_calls.items() if why != NOTHING_TO_DRAW)
         row["equals_stock"] = trainer.seeded_outcome(variant) == trainer.seeded_outcome(STOCK)
+    if variant == FUSE:
+        row["served"], row["handed_back"] = trainer.fused_calls()
+        (loss, offset), (stocks_loss, stocks_offset) = map(trainer.seeded_outcome, (FUSE, STOCK))
+        row["equals_stock"] = offset == stocks_offset and math.isclose(loss, stocks_loss, rel_tol=LOSS_TOLERANCE)
     return row
 
 
 def measure(name: str) -> list[dict]:
-    variants = [STOCK, STOCK_AGAIN, OURS, *[RECOMPUTED] * (name in WITH_RECOMPUTING)]
+    variants = [STOCK, STOCK_AGAIN, OURS, *[RECOMPUTED] * (name in WITH_RECOMPUTING), FUSE]
+    variants += [DROPOUT_OFF] * (name in FUSE_TARGETS)
     trainers = dict.fromkeys(variants, Trainer(WORKLOADS.get(name, hand_written_encoder)))
     if name == HAND_WRITTEN:
         trainers[COMPILED] = Trainer(functools.partial(hand_written_encoder, compiled=True))

@@ -26,6 +26,7 @@ FILES = {
     "legacy_masked_scale": ["legacy_masked_scale", "masked", "kernels/masked"],
     "fused_dropout": ["fused_dropout", "kernels/fused_dropout", "kernels/activations"],
     "dropout_add_norm": ["dropout_add_norm", "kernels/dropout_add_norm", "kernels/column_sums"],
+    "dropout_linear": ["dropout_linear", "kernels/dropout_linear"],
 }
 
 

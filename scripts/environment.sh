@@ -27,6 +27,14 @@ use_environment() {
     source .venv/bin/activate
 }
 
+# torchvision pins a PyTorch of its own, so it and timm go beside the environment. See tests/fusing.py.
+provide_vision_models() {
+    local directory
+    directory=$(python -c 'import sys; print(sys.prefix)')/vision
+    has_modules python timm torchvision || [ -d "$directory/timm" ] ||
+        python -m pip install --quiet --no-deps --target "$directory" timm torchvision
+}
+
 run_tests() { python -m pytest -q -n auto --maxprocesses 16 "$@"; }
 
 # Builds the native replayer, and meanwhile compiles both of its halves with warnings as errors.

@@ -11,11 +11,14 @@ import sys
 import torch
 from triton.backends.compiler import GPUTarget
 
-from gems_dropout import functional, ops
+from gems_dropout import functional, fuse, ops
+from gems_dropout.backend import selfcheck
+from gems_dropout.backend.probes import kinds_of
 from gems_dropout.backend.table import OPS
 from gems_dropout.ops.activations import ACTIVATIONS
 from gems_dropout.ops.portable_dropout import PortableDropout
 from gems_dropout.ops.redrawn import Keeps
+from gems_dropout.rng.keys import TO_BE_DRAWN
 from gems_dropout.rng.stock import Revision
 from gems_dropout.runtime import replay
 from gems_dropout.runtime.compiling import compile_kernel
@@ -63,6 +66,34 @@ def norm(kind, width=4096, dtype=torch.bfloat16):
     with_backward(function, *[empty(*shape, dtype=dtype) for shape in [(2048, width)] * 2 + [(width,)] * 2])
 
 
+def linear(rank=16, dtype=torch.bfloat16, weight_dtype=torch.float32):
+    tensors = empty(2048, 4096, dtype=dtype), empty(rank, 4096, dtype=weight_dtype), empty(rank, dtype=weight_dtype)
+    with_backward(lambda *tensors: functional.dropout_linear(*tensors, 0.1), *tensors)
+
+
+def linear_in_tf32():
+    torch.set_float32_matmul_precision("high")
+    linear(dtype=torch.float32)
+    torch.set_float32_matmul_precision("highest")
+
+
+class Block(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(width, 2 * width), torch.nn.Linear(2 * width, width)
+        self.dropout, self.norm, self.head = torch.nn.Dropout(0.1), torch.nn.LayerNorm(width), torch.nn.Linear(width, 8)
+
+    def forward(self, x):
+        x = self.norm(x + self.dropout(self.down(self.dropout(self.up(x).relu()))))
+        return self.head(self.dropout(x + self.dropout(x)))
+
+
+def fused_block(width, dtype):
+    """The row kernels on stock's stream."""
+    selfcheck.verdicts.update(dict.fromkeys(kinds_of(OPS["dropout"], torch.device("cpu")), Revision.BLOCK_PER_VISIT))
+    with_backward(fuse(Block(width).to(dtype)), empty(64, width, dtype=dtype))
+
+
 def planned(planner, *, is_captured):
     """For plans that only a backend or a GPU's generator would ask for."""
     input = maps().requires_grad_()
@@ -79,7 +110,7 @@ def served(name, keeps, *, is_captured=False):
 
 def with_drawn_key(*, is_captured):
     dropout = PortableDropout(0.1, "inverted", maps().stride(), 0)
-    planned(lambda draft, input: dropout.plan(draft, input, None, is_needed_again=True), is_captured=is_captured)
+    planned(lambda draft, input: dropout.plan(draft, input, TO_BE_DRAWN, is_needed_again=True), is_captured=is_captured)
 
 
 # On these, every access to the tensors must be 16 bytes wide.
@@ -104,6 +135,8 @@ FAST = {
     "bias and residual": lambda: fused(None),
     "gelu": lambda: fused("gelu"),
     "layer norm": lambda: norm("layer"),
+    "linear": linear,
+    "fused block": lambda: fused_block(256, torch.bfloat16),
 }
 OTHERS = {
     "fp64": lambda: ops.alpha_dropout(maps(dtype=torch.float64), 0.1),
@@ -119,6 +152,11 @@ OTHERS = {
     ),
     "fused in eval": lambda: functional.fused_dropout(empty(8, 64), 0.1, False, residual=empty(8, 64)),
     "norm in eval": lambda: functional.dropout_add_norm(empty(8, 64), empty(8, 64), empty(64), training=False),
+    "rank 128": lambda: linear(128, torch.float16, torch.float16),
+    "fp32 linear": lambda: linear(3, torch.float32),
+    "tf32 linear": linear_in_tf32,
+    "fp64 linear": lambda: linear(40, torch.float64, torch.float64),
+    "odd fused block": lambda: fused_block(33, torch.float32),
     "fp16 norm": lambda: norm("layer", 768, torch.float16),
     "rms norm": lambda: norm("rms", 101, torch.float64),
     **{name: lambda name=name: fused(name, dtype=torch.float32) for name in ACTIVATIONS if name != "gelu"},
@@ -127,6 +165,7 @@ OTHERS = {
 
 def describe(case, launch, compiled):
     functions = [launch.kernel, *[each.keep.value for each in launch.arguments if isinstance(each, Route)]]
+    functions += [each.keep.value for each in launch.arguments if hasattr(each, "group")]
     names = [f"{each.fn.__module__}.{each.fn.__name__}" for each in functions]
     stores = re.findall(r"st\.global\S*", compiled.asm.get("ptx", ""))
     loads = re.findall(r"ld\.global\S*|cp\.async\.cg\S*", compiled.asm.get("ptx", ""))

@@ -14,7 +14,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
-pytest.register_assert_rewrite("accuracy", "contracts", "helpers")
+pytest.register_assert_rewrite("accuracy", "contracts", "fusing", "helpers")
 
 import gems_dropout  # noqa: E402
 from gems_dropout.runtime.plan import Counter  # noqa: E402

@@ -139,6 +139,24 @@ def fused_ops_sum_their_parameters_gradients(line, grid):
 
 
 @check
+def dropout_linear_takes_sharded_rows_and_columns(line, grid):
+    input, weight, bias = leaf(5, 6, 16), leaf(3, 16, seed=1), leaf(3, seed=2)
+    whole = functional.dropout_linear(input, weight, bias, 0.3, key=1)
+    (expected,) = torch.autograd.grad(whole.sum(), weight)
+    for dim in range(3):
+        replica = shard(weight, line, [Replicate()])
+        output = functional.dropout_linear(shard(input, line, [Shard(dim)]), replica, bias, 0.3, key=1)
+        assert output.shape == whole.shape
+        if dim < 2:
+            torch.testing.assert_close(output.to_local(), shard(whole, line, [Shard(dim)]).to_local())
+            (grad,) = torch.autograd.grad(output.to_local().sum(), replica)
+            torch.testing.assert_close(sum(gathered(grad.to_local())), expected.cpu(), rtol=1e-4, atol=1e-4)
+        else:
+            assert output.placements == (Partial(),)
+            torch.testing.assert_close(sum(gathered(output.to_local())), whole.cpu(), rtol=1e-4, atol=1e-4)
+
+
+@check
 def compiled_shards_equal_eager(line, grid):
     compiled = torch.compile(lambda x: functional.dropout(x, 0.3, key=5), fullgraph=True, backend="aot_eager")
     expected = shard(reference.portable_dropout(values(8, 16), 0.3, 5), line, [Shard(1)])

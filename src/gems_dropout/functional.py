@@ -12,16 +12,20 @@ import torch
 from gems_dropout.explicit import arguments, forcing, operands
 from gems_dropout.explicit.direct.dropout import DIRECT_DROPOUT, DIRECT_DROPOUT_IN_PLACE
 from gems_dropout.explicit.direct.dropout_add_norm import DIRECT_DROPOUT_ADD_NORM
+from gems_dropout.explicit.direct.dropout_linear import DIRECT_DROPOUT_LINEAR
 from gems_dropout.explicit.direct.fused_dropout import DIRECT_FUSED_DROPOUT
 from gems_dropout.explicit.dropout import DROPOUT, counted_as, drop_in_place
 from gems_dropout.explicit.dropout_add_norm import DROPOUT_ADD_NORM, Forward, total_dtype
+from gems_dropout.explicit.dropout_linear import DROPOUT_LINEAR
 from gems_dropout.explicit.fused_dropout import FUSED_DROPOUT
 from gems_dropout.explicit.keep_mask import KEEP_MASK
 from gems_dropout.explicit.keys import Key, key_tensor
 from gems_dropout.explicit.library import is_plain_eager
-from gems_dropout.explicit.sharding import Whole, shards_of
+from gems_dropout.explicit.sharding import Whole, replicated_like, shards_of, splits_products
+from gems_dropout.ops.dropout_linear import MAX_RANK
 from gems_dropout.ops.portable_dropout import ALPHA, INVERTED, UNSCALED
 from gems_dropout.recompute.scope import current_scope
+from gems_dropout.runtime.floats import autocast_type, uses_tf32
 from gems_dropout.runtime.targets import target
 from gems_dropout.tiling.strides import row_major
 
@@ -30,6 +34,7 @@ __all__ = [
     "drop_path",
     "dropout",
     "dropout_add_norm",
+    "dropout_linear",
     "feature_alpha_dropout",
     "feature_dropout",
     "fused_dropout",
@@ -283,3 +288,40 @@ def dropout_add_norm(
     output, total, _ = DROPOUT_ADD_NORM(*call)
     output = shards.join(operands.cast(output, out_dtype))
     return (output, shards.join(total)) if prenorm else output
+
+
+def dropout_linear(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    key: Key | None = None,
+    generator: torch.Generator | None = None,
+) -> torch.Tensor:
+    """`linear(dropout(input), weight, bias)`. Up to 128 outputs take one pass, and no dropped copy is made or saved.
+
+    The product and the output have autocast's dtype, or without autocast the input's.
+    """
+    if forcing.blocks:
+        training = forcing.training_for(p, training)
+    arguments.check_floating("input", input)
+    arguments.check_probability(p)
+    dtype, is_dropping = autocast_type(input) or input.dtype, training and p != 0
+    if is_dropping and not torch.compiler.is_compiling():
+        output = DIRECT_DROPOUT_LINEAR(key, generator, input, p, True, weight, bias, dtype, uses_tf32(dtype))
+        if output is not None:
+            return output
+    arguments.check_call(input, p, key, generator)
+    arguments.check_linear(input, weight, bias)
+    if not (is_dropping and 0 < weight.shape[0] <= MAX_RANK and input.numel()) or splits_products(input, weight):
+        hidden = dropout(input, p, training, key=key, generator=generator)
+        weight, bias = (replicated_like(each, input) for each in (weight, bias))
+        return torch.nn.functional.linear(
+            hidden, operands.cast(weight, dtype), None if bias is None else operands.cast(bias, dtype)
+        )
+    shards = shards_of(input)
+    tensors = shards.local(input), shards.local_parameter(weight), shards.local_parameter(bias)
+    output = DROPOUT_LINEAR(*tensors, dtype, *_row_mask(shards, p, training, key, generator))
+    return shards.join(output, width=weight.shape[0])

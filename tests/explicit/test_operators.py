@@ -14,12 +14,17 @@ def parameter(input):
     return 1 + torch.arange(input.shape[-1], dtype=input.dtype, device=input.device) / 8
 
 
+def weight_for(input):
+    return torch.stack([parameter(input), parameter(input).sin(), -parameter(input)])
+
+
 FUNCTIONS = {
     "dropout": lambda x, **key: functional.dropout(x, 0.3, **key),
     "in place": lambda x, **key: functional.dropout(x.clone(), 0.3, inplace=True, **key),
     "feature alpha": lambda x, **key: functional.feature_alpha_dropout(x, 0.3, True, **key),
     "fused": lambda x, **key: functional.fused_dropout(x, 0.3, bias=parameter(x), activation="gelu", **key),
     "norm": lambda x, **key: functional.dropout_add_norm(x, None, parameter(x), p=0.3, **key),
+    "linear": lambda x, **key: functional.dropout_linear(x, weight_for(x), None, 0.3, **key),
 }
 every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 
@@ -40,6 +45,8 @@ def op_arguments():
         "fused_dropout_backward": (total, total, values(8), "silu", torch.float32, True, *mask),
         "dropout_add_norm": (rows(), rows(), columns(), columns(), None, 1e-5, True, torch.float32, True, *mask),
         "dropout_add_norm_backward": (total, None, total, moments, values(8), 1e-5, True, torch.float32, 2, *mask),
+        "dropout_linear": (rows(), leaf(3, 8), leaf(3), torch.float32, *mask),
+        "dropout_linear_backward": (values(6, 3), total, values(3, 8), torch.float32, True, *mask),
     }
 
 
@@ -92,7 +99,8 @@ def test_export(function, strict):
 @pytest.mark.gpu
 @every_function
 def test_cuda_graphs_replay_fresh_masks_with_their_gradients(launches, function):
-    input, grad = leaf(16, 16, 32), values(16, 16, 32, seed=1)
+    input = leaf(16, 16, 32)
+    grad = values(*function(input).shape, seed=1)
     graph = captured(lambda: with_gradient(function, input, grad))
     assert len(launches) >= 4  # Triton ran during capture too.
     first, again = replays(*graph, seed=1), replays(*graph, seed=1)
@@ -106,7 +114,7 @@ def test_cuda_graphs_replay_fresh_masks_with_their_gradients(launches, function)
 @every_function
 @pytest.mark.parametrize("options", [{}, {"key": 5}], ids=str)
 def test_no_host_synchronisation(function, options):
-    input, grad = leaf(4, 6, 8), values(4, 6, 8)
+    input, grad = leaf(4, 6, 8), values(4, 6, 3 if function is FUNCTIONS["linear"] else 8)
     torch.cuda.set_sync_debug_mode("error")
     try:
         assert with_gradient(lambda x: function(x, **options), input, grad)[1].shape == input.shape

@@ -20,7 +20,7 @@ def test_every_kernel_compiles_without_a_gpu(target):
     defined = {
         ".".join([*file.relative_to(SOURCE.parent).with_suffix("").parts, name])
         for file in SOURCE.rglob("*.py")
-        for name in re.findall(r"@triton.jit\ndef (\w+_kernel|_draw_\w+|_read)\(", file.read_text())
+        for name in re.findall(r"@triton.jit\ndef (\w+_kernel|_draw_\w+|_keep_row\w+|_read)\(", file.read_text())
     }
     assert {name for kernel in kernels for name in kernel["functions"]} == defined
     assert all(kernel["bytes"] for kernel in kernels)

@@ -135,16 +135,33 @@ def _check_operand(name: str, tensor: Any, input: Any, *, broadcasts: bool) -> N
         )
     if not broadcasts and tensor.shape != input.shape[-1:]:
         raise ValueError(f"{name} must have the shape {tuple(input.shape[-1:])}, but has {tuple(tensor.shape)}")
+    _check_pairing(name, tensor, input)
+    is_per_column = name != "residual" and tensor.shape == input.shape[-1:]
+    if is_distributed(input) and not is_distributed(tensor) and not is_per_column:
+        raise ValueError(f"input is a DTensor, so {name} must be one too")
+
+
+def _check_pairing(name: str, tensor: Any, input: Any) -> None:
     # Only the residual has a say in the result's dtype.
     if name != "residual" and tensor.dtype == torch.float64 and input.dtype != torch.float64:
         raise TypeError(f"{name} has dtype {tensor.dtype}, which does not go with input's {input.dtype}")
     if tensor.device != input.device:
         raise ValueError(f"{name} is on device {tensor.device}, but input is on {input.device}")
-    if is_distributed(tensor):
-        if not is_distributed(input) or tensor.device_mesh != input.device_mesh:
-            raise ValueError(f"{name} is a DTensor, so input must be one on the same mesh")
-    elif is_distributed(input) and (name == "residual" or tensor.shape != input.shape[-1:]):
-        raise ValueError(f"input is a DTensor, so {name} must be one too")
+    if is_distributed(tensor) and (not is_distributed(input) or tensor.device_mesh != input.device_mesh):
+        raise ValueError(f"{name} is a DTensor, so input must be one on the same mesh")
+
+
+def check_linear(input: Any, weight: Any, bias: Any) -> None:
+    check_rank(input.shape, 1)
+    check_floating("weight", weight)
+    if weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
+        raise ValueError(f"weight must have the shape (outputs, {input.shape[-1]}), but has {tuple(weight.shape)}")
+    _check_pairing("weight", weight, input)
+    if bias is not None:
+        check_floating("bias", bias)
+        if bias.shape != weight.shape[:1]:
+            raise ValueError(f"bias must have the shape {tuple(weight.shape[:1])}, but has {tuple(bias.shape)}")
+        _check_pairing("bias", bias, input)
 
 
 def check_fused(input: Any, bias: Any, residual: Any, activation: Any) -> None:

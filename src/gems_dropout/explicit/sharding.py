@@ -14,6 +14,22 @@ def is_distributed(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "placements")  # `isinstance` would make every program import DTensor.
 
 
+def replicated_like(parameter: Any, input: Any) -> Any:
+    """Beside a DTensor, an ordinary tensor counts as the same on every rank."""
+    if parameter is None or is_distributed(parameter) or not is_distributed(input):
+        return parameter
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = input.device_mesh
+    return DTensor.from_local(parameter, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+
+def splits_products(input: Any, weight: Any) -> bool:
+    """Whether the ranks share out a linear layer's columns or outputs, and not just its rows."""
+    splits_input = is_distributed(input) and any(each.is_shard(input.dim() - 1) for each in input.placements)
+    return splits_input or (is_distributed(weight) and any(each.is_shard() for each in weight.placements))
+
+
 class Whole:
     """An ordinary tensor, which is its own only shard."""
 
@@ -32,7 +48,7 @@ class Whole:
     def local_parameter(self, parameter: Any) -> Any:
         return parameter
 
-    def join(self, local: torch.Tensor) -> torch.Tensor:
+    def join(self, local: torch.Tensor, *, width: int | None = None) -> torch.Tensor:
         return local
 
 
@@ -71,13 +87,11 @@ class Sharded(Whole):
 
     def local_parameter(self, parameter: Any) -> Any:
         """Each rank's rows give only a part of a parameter's gradient."""
-        from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+        from torch.distributed.tensor import Partial, Replicate, Shard
 
         if parameter is None:
             return None
-        if not is_distributed(parameter):
-            parameter = DTensor.from_local(parameter, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
-        last = self.input.dim() - 1
+        parameter, last = replicated_like(parameter, self.input), self.input.dim() - 1
         placements = [Shard(0) if each.is_shard(last) else Replicate() for each in self.placements]
         grad_placements = [
             Partial() if each.is_shard() and not each.is_shard(last) else own
@@ -85,10 +99,10 @@ class Sharded(Whole):
         ]
         return self._placed(parameter, placements).to_local(grad_placements=grad_placements)
 
-    def join(self, local: torch.Tensor) -> torch.Tensor:
+    def join(self, local: torch.Tensor, *, width: int | None = None) -> torch.Tensor:
         from torch.distributed.tensor import DTensor
 
-        shape = self.input.shape
+        shape = self.input.shape if width is None else torch.Size((*self.input.shape[:-1], width))
         if local.is_contiguous():
             strides = row_major(shape)
         else:

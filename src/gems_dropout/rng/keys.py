@@ -17,6 +17,7 @@ RANDINT_ADVANCE = 4
 MAX_ELEMENTS_TO_DRAW_FOR = 2**25
 
 KEY = TensorSpec(slot=0, dtype=torch.int64, shape=(1,), strides=(1,))
+TO_BE_DRAWN = object()  # in place of a key
 
 _matches_randint: dict[torch.device, bool] = {}
 
@@ -30,7 +31,7 @@ class OwnKey(NamedTuple):
 def key_state(draft: Draft, threshold: Unsigned, key: Any, is_needed_again: bool) -> tuple[State, TensorSpec | None]:
     """The state, and the tensor that will hold the key if that is needed again.
 
-    `key` is a tensor, an int that the replayer passes as the seed, or else is to be drawn.
+    `key` is a tensor, an `OwnKey`, an int that the replayer passes as the seed, or `TO_BE_DRAWN`.
     """
     if isinstance(key, OwnKey):
         return reading_state(threshold, key.tensor), key.tensor if is_needed_again else None

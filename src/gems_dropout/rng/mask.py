@@ -24,6 +24,11 @@ class Pattern(Protocol):
     def walk(self, space: Space) -> Walk: ...
 
 
+class RowPattern(Pattern, Protocol):
+    def row_positions(self, shape: Ints, vector: int) -> Any:
+        """What `keep_rows` takes, for a mask that shares no dimension and a thread that loads `vector` elements."""
+
+
 class State(NamedTuple):
     """Where a kernel gets its random numbers. What it does not need is None."""
 
@@ -58,6 +63,12 @@ class Mask(NamedTuple):
     def again(self, *held: TensorSpec) -> "Mask":
         """This mask in a later plan, which has `held` among its arguments."""
         return Mask(self.pattern, reading_state(self.state.threshold, *held)) if held else self
+
+
+@triton.jit
+def keep_rows(state: State, tile: tl.tuple, positions: tl.tuple) -> tl.tensor:
+    """The mask of a row tile, from either stream."""
+    return positions.keep(state, tile, positions)
 
 
 @triton.jit

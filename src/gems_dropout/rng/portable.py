@@ -17,7 +17,7 @@ from gems_dropout.rng.mask import Mask, State
 from gems_dropout.runtime.compiling import constant
 from gems_dropout.runtime.plan import Draft, Unsigned
 from gems_dropout.tiling.indexing import Divisor, Steps, divide, divisor, offset_of, steps
-from gems_dropout.tiling.rows import row_runs
+from gems_dropout.tiling.rows import group_starts, row_runs
 from gems_dropout.tiling.strides import Ints, Run, cdiv, is_dense, runs_of, unshared
 from gems_dropout.tiling.vectors import (
     Layout,
@@ -123,20 +123,18 @@ def _draw_elements(state: State, geometry: _Elements) -> tl.tensor:
     return _keep_at(state, geometry.start + locate(span_tile(geometry.vectors)[0], geometry.positions))
 
 
-class RowPositions(NamedTuple):
+class _RowPositions(NamedTuple):
+    keep: tl.constexpr
     rows: Steps
     start: int
     group: tl.constexpr  # how many neighbours a thread draws for; 1 unless every row starts a block
 
 
 @triton.jit
-def keep_rows(state: State, tile: tl.tuple, positions: RowPositions) -> tl.tensor:
-    """The mask of a row tile."""
-    row, first_column, _, valid = tile
-    column = first_column + tl.arange(0, valid.shape[1] // positions.group)[None, :] * positions.group
-    first = positions.start + offset_of(row, positions.rows) + column
+def _keep_rows(state: State, tile: tl.tuple, positions: _RowPositions) -> tl.tensor:
+    first = positions.start + offset_of(tile[0], positions.rows) + group_starts(tile, positions.group)
     if positions.group > 1:
-        keep = _keep_from(state, first, positions.group, valid.shape)
+        keep = _keep_from(state, first, positions.group, tile[3].shape)
     else:
         keep = _keep_at(state, first)
     return keep
@@ -155,11 +153,11 @@ class PortablePattern(NamedTuple):
             return False
         return along[0].size % 4 == 0
 
-    def row_positions(self, shape: Ints, vector: int) -> RowPositions:
-        """For a mask that shares no dimension."""
+    def row_positions(self, shape: Ints, vector: int) -> _RowPositions:
         runs = row_runs(shape, self.strides)
         aligned = self.start % 4 == 0 and all(run.stride % 4 == 0 for run in runs)
-        return RowPositions(steps(runs), self.start, constant(max(math.gcd(vector, shape[-1]), 4) if aligned else 1))
+        group = max(math.gcd(vector, shape[-1]), 4) if aligned else 1
+        return _RowPositions(constant(_keep_rows), steps(runs), self.start, constant(group))
 
     def walk(self, space: Space) -> Walk:
         runs = runs_of(space.shape, self.strides, space.order)

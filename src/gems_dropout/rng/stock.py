@@ -19,7 +19,8 @@ from gems_dropout.rng.mask import Mask, State, draw_of, drawing_state, read_word
 from gems_dropout.runtime.compiling import constant
 from gems_dropout.runtime.plan import Chip, Draft, TensorSpec, Unsigned
 from gems_dropout.tiling import vectors
-from gems_dropout.tiling.indexing import Divisor, divide, divisor
+from gems_dropout.tiling.indexing import Divisor, divide, divisor, offset_of
+from gems_dropout.tiling.rows import RowLayout, group_starts, locate_rows, row_layout, row_runs
 from gems_dropout.tiling.strides import Ints, cdiv, is_dense, memory_order, row_major, unshared
 from gems_dropout.tiling.vectors import (
     Layout,
@@ -100,9 +101,7 @@ def _draw_spread(state: State, geometry: _Visits) -> tl.tensor:
     return philox.across_vectors(_block(state, tl.program_id(1), thread)) < state.threshold.to(tl.uint32)
 
 
-class _Elements(NamedTuple):
-    vectors: Span
-    positions: Layout
+class _Turns(NamedTuple):
     threads: Divisor
     width: tl.constexpr
     words_per_visit: tl.constexpr
@@ -110,18 +109,53 @@ class _Elements(NamedTuple):
 
 
 @triton.jit
-def _draw_elements(state: State, geometry: _Elements) -> tl.tensor:
+def _keep_at(state: State, position: tl.tensor, turns: _Turns) -> tl.tensor:
     """Any pattern in any order, at the price of a block for each position."""
-    position = locate(span_tile(geometry.vectors)[0], geometry.positions)
-    visit, thread = divide(position // geometry.width, geometry.threads)
-    draw = visit * geometry.words_per_visit + (position & (geometry.width - 1))
+    visit, thread = divide(position // turns.width, turns.threads)
+    draw = visit * turns.words_per_visit + (position & (turns.width - 1))
     words = _block(state, draw >> 2, thread)
-    if geometry.paired:
+    if turns.paired:
         bits = philox.pick(words, draw).to(tl.uint64) ^ (philox.pick(words, draw + 1).to(tl.uint64) << 21)
         keep = bits < state.threshold.to(tl.uint64)
     else:
         keep = philox.pick(words, draw) < state.threshold.to(tl.uint32)
     return keep
+
+
+class _Elements(NamedTuple):
+    vectors: Span
+    positions: Layout
+    turns: _Turns
+
+
+@triton.jit
+def _draw_elements(state: State, geometry: _Elements) -> tl.tensor:
+    return _keep_at(state, locate(span_tile(geometry.vectors)[0], geometry.positions), geometry.turns)
+
+
+class _RowPositions(NamedTuple):
+    keep: tl.constexpr
+    place: RowLayout
+    turns: _Turns
+    group: tl.constexpr  # how many neighbours a thread draws for
+
+
+@triton.jit
+def _keep_row_elements(state: State, tile: tl.tuple, positions: _RowPositions) -> tl.tensor:
+    return _keep_at(state, locate_rows(tile, positions.place), positions.turns)
+
+
+@triton.jit
+def _keep_row_groups(state: State, tile: tl.tuple, positions: _RowPositions) -> tl.tensor:
+    """The vector pattern, 4 or 8 wide. A group starts at a multiple of its size, so it lies within one visit."""
+    BLOCKS: tl.constexpr = positions.turns.width // 4
+    first = (offset_of(tile[0], positions.place.rows) + group_starts(tile, positions.group)) >> 2
+    visit, thread = divide(first >> (BLOCKS - 1), positions.turns.threads)
+    lane = lanes(positions.group // 4)[:, :, None]
+    if positions.group < positions.turns.width:
+        lane += (first & 1)[None, :, :]
+    words = _block(state, visit[None, :, :] * BLOCKS + lane % BLOCKS, thread[None, :, :] + lane // BLOCKS)
+    return philox.along_vectors(words, tile[3].shape) < state.threshold.to(tl.uint32)
 
 
 class StockPattern(NamedTuple):
@@ -151,10 +185,18 @@ class StockPattern(NamedTuple):
         geometry = _Elements(
             span(space, space.numel // space.width, space.width),
             layout(space.shape, self.strides, space.order, space.width),
-            divisor(self.threads),
-            *map(constant, (self.width, self.words_per_visit, self.paired)),
+            self._turns(),
         )
         return consecutive_walk(space, _draw_elements, geometry)
+
+    def _turns(self) -> _Turns:
+        return _Turns(divisor(self.threads), *map(constant, (self.width, self.words_per_visit, self.paired)))
+
+    def row_positions(self, shape: Ints, vector: int) -> _RowPositions:
+        group = math.gcd(max(vector, 4), shape[-1], *[run.stride for run in row_runs(shape, self.strides)])
+        fills_blocks = self.width >= 4 and group >= 4 and self.strides[-1] == 1
+        keep, group = (_keep_row_groups, group) if fills_blocks else (_keep_row_elements, 1)
+        return _RowPositions(constant(keep), row_layout(shape, self.strides), self._turns(), constant(group))
 
 
 def thread_count(count: int, chip: Chip) -> int:

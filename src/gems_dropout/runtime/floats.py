@@ -9,10 +9,22 @@ from gems_dropout.runtime.targets import target
 FLOAT_TYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
 _BF16_BY_HAND = tl.constexpr(not target.rounds_to_bf16)
+_ADDS_ONE_BY_ONE = tl.constexpr(not target.adds_in_pairs)
 
 
 def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def autocast_type(input: torch.Tensor) -> torch.dtype | None:
+    """The dtype to which autocast would cast this input of a matrix product now."""
+    kind = input.device.type
+    is_cast = kind != "meta" and torch.is_autocast_enabled(kind) and input.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if is_cast else None
+
+
+def uses_tf32(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def rounded(value: float, dtype: torch.dtype) -> float:
@@ -44,6 +56,45 @@ def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def choose(keep: tl.tensor, kept: tl.tensor, dropped: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """One of two scalars for each element. A bare `tl.where` would round them to fp32 in the interpreter."""
     return tl.where(keep.to(tl.int1), tl.full((), kept, DTYPE), tl.full((), dropped, DTYPE))
+
+
+@triton.jit
+def factor(value: tl.tensor, DTYPE: tl.constexpr, TF32: tl.constexpr) -> tl.tensor:
+    """`value`, rounded as a matrix product in `DTYPE` takes it."""
+    if DTYPE == tl.float64:  # noqa: SIM300
+        value = value.to(tl.float64)
+    elif TF32:
+        # Triton would cut the bits off, which more than doubles cuBLAS's error.
+        nearest = (value.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
+        value = tl.where(value != value, value, nearest.to(tl.float32, bitcast=True))
+    else:
+        value = narrow(value, DTYPE)
+        if _BF16_BY_HAND:
+            value = widen(value)
+    return value
+
+
+@triton.jit
+def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    """`total + left @ right`, for two `factor`s."""
+    if TF32:
+        total = tl.dot(left, right, total, input_precision="tf32")
+    elif left.dtype == tl.float32:
+        # One long chain of sums would err more than cuBLAS does. A plain `+` is folded back into that chain.
+        total = tl.fma(tl.dot(left, right, input_precision="ieee"), tl.full((), 1, tl.float32), total)
+    else:
+        total = tl.dot(left, right, total, out_dtype=total.dtype)
+    return total
+
+
+@triton.jit
+def sum_of_rows(value: tl.tensor) -> tl.tensor:
+    """As one row. A GPU adds them in pairs, and the interpreter one by one, which takes fp64 to err as little."""
+    if _ADDS_ONE_BY_ONE:
+        total = tl.sum(value.to(tl.float64), 0, keep_dims=True).to(value.dtype)
+    else:
+        total = tl.sum(value, 0, keep_dims=True)
+    return total
 
 
 @triton.jit

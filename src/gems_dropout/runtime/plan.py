@@ -84,6 +84,7 @@ class Launch(NamedTuple):
     arguments: tuple
     warps: int = 4
     fuse_products: bool = False  # Fusing a product into a sum skips a rounding, which the bit-exact kernels need.
+    max_registers: int | None = None  # of a thread, on NVIDIA's GPUs
 
 
 class Counter(ctypes.c_int64):
@@ -154,6 +155,11 @@ class Draft:
     def empty(self, dtype: torch.dtype, shape: Ints, strides: Ints) -> TensorSpec:
         buffer = TensorSpec(self._arguments + len(self._buffers), dtype, shape, strides)
         self._buffers.append(buffer)
+        return buffer
+
+    def relaid(self, buffer: TensorSpec, shape: Ints, strides: Ints) -> TensorSpec:
+        """Allocate the buffer with these in place of its own. They must cover the same memory."""
+        self._buffers[buffer.slot - self._arguments] = buffer = buffer._replace(shape=shape, strides=strides)
         return buffer
 
     def finish(self, *results: TensorSpec | None, **fields: Any) -> Plan:

@@ -66,6 +66,7 @@ class Gpu:
     device_module: Any = torch.cuda
     has_stock = True
     rounds_to_bf16 = True
+    adds_in_pairs = True
     # Under the Python replayer a step with smaller tensors waits for the host, where stock is cheaper.
     python_min_elements = 2**24
 
@@ -188,6 +189,7 @@ class Interpreter:
     device_module: Any = _CpuModule()
     has_stock = False  # The CPU's own dropout follows another stream.
     rounds_to_bf16 = False  # It truncates, and misreads subnormals.
+    adds_in_pairs = False
     python_min_elements = 0  # A call that went to stock would change its mask.
 
     def __init__(self) -> None:

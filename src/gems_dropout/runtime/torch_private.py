@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -304,6 +305,37 @@ def save_under_memory_budgets(nodes_in: Callable[[Any], list]) -> bool:
 
     partitioners.choose_saved_values_set = choose_more
     return True
+
+
+# Modules
+
+_GLOBAL_HOOKS = [
+    _find(f"nn.modules.module._global_{kind}_hooks", {"unknown": None})
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+_function_mode_count = _find("_C._len_torch_function_stack", lambda: 1)
+_function_modes = _find("overrides._get_current_function_mode_stack", lambda: [None])
+REPLICATE = "_replicate_for_data_parallel"  # the method that makes a module's copy for another GPU
+
+
+def is_only_forward(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs its `forward` and nothing else."""
+    try:
+        return not (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or module._compiled_call_impl
+            or any(_GLOBAL_HOOKS)
+        )
+    except AttributeError:
+        return False
+
+
+def has_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` expects to see each call. The one that sets the default device does not count."""
+    return _function_mode_count() > 0 and any(type(mode) is not DeviceContext for mode in _function_modes())
 
 
 # Seeding

@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 
 from gems_dropout.runtime.compiling import constant
-from gems_dropout.runtime.floats import narrow, widen
+from gems_dropout.runtime.floats import narrow, sum_of_rows, widen
 from gems_dropout.tiling.indexing import Divisor, Steps, common_unit, divide, divisor, offset_of, step_constant, steps
 from gems_dropout.tiling.strides import Ints, Run, cdiv, next_power_of_2, runs_of
 from gems_dropout.tiling.vectors import MAX_WIDTH, block_size
 
 INTERPRETER_GROUPS = 2
+WIDE_ENOUGH = 256
 
 
 class Rows(NamedTuple):
@@ -62,19 +63,40 @@ def split_rows(
     )
 
 
+def as_rows(shape: Ints, all_strides: Sequence[Ints], order: Ints, *, keeps_columns: bool) -> tuple[Ints, list[Ints]]:
+    """A shape and several tensors' strides with the dimensions in `order`. Short rows are joined where all allow it."""
+    shape, *strides = [tuple([each[dim] for dim in order]) for each in (shape, *all_strides)]
+    while len(shape) > 1 and shape[-1] < WIDE_ENOUGH and not keeps_columns:
+        if any(each[-2] != shape[-1] * each[-1] for each in strides):
+            break
+        shape, strides = (*shape[:-2], shape[-2] * shape[-1]), [(*each[:-2], each[-1]) for each in strides]
+    return shape, strides
+
+
 def whole_row(width: int) -> int:
     """The narrowest tile that holds a row, and at least one Philox block."""
     return max(next_power_of_2(width), 4)
 
 
 @triton.jit
-def row_tile(rows: Rows, row_pass: tl.tensor) -> tuple:
-    group, column_block = divide(tl.program_id(0), rows.column_blocks)
-    first_row = (group + row_pass * rows.groups).to(rows.index_type) * rows.block_rows
-    first_column = column_block.to(rows.index_type) * rows.block_columns
+def tile_at(rows: Rows, row_block: tl.tensor, column_block: tl.tensor) -> tuple:
+    first_row = tl.cast(row_block, rows.index_type) * rows.block_rows
+    first_column = tl.cast(column_block, rows.index_type) * rows.block_columns
     row = first_row + tl.arange(0, rows.block_rows)[:, None]
     column = first_column + tl.arange(0, rows.block_columns)[None, :]
     return row, first_column, column, (row < rows.total) & (column < rows.width_in_units * rows.unit)
+
+
+@triton.jit
+def row_tile(rows: Rows, row_pass: tl.tensor) -> tuple:
+    group, column_block = divide(tl.program_id(0), rows.column_blocks)
+    return tile_at(rows, group + row_pass * rows.groups, column_block)
+
+
+@triton.jit
+def group_starts(tile: tl.tuple, GROUP: tl.constexpr) -> tl.tensor:
+    """Every `GROUP`-th column of the tile."""
+    return tile[1] + tl.arange(0, tile[3].shape[1] // GROUP)[None, :] * GROUP
 
 
 class RowLayout(NamedTuple):
@@ -87,18 +109,20 @@ def row_runs(shape: Ints, strides: Ints) -> Sequence[Run]:
     return runs if runs[0].size > 1 else [Run(1, 0)]
 
 
-def row_layout(shape: Ints, strides: Ints | None) -> RowLayout | None:
-    """None stands for an absent tensor."""
-    if strides is None:
-        return None
+def row_layout(shape: Ints, strides: Ints) -> RowLayout:
     runs = row_runs(shape, strides)
     return RowLayout(steps(runs, common_unit(runs, math.gcd(shape[-1], MAX_WIDTH))), step_constant(strides[-1]))
 
 
 @triton.jit
+def locate_rows(tile: tl.tuple, place: RowLayout) -> tl.tensor:
+    return offset_of(tile[0], place.rows) + tile[2] * place.column_stride
+
+
+@triton.jit
 def load_rows(pointer: tl.tensor, tile: tl.tuple, place: RowLayout) -> tl.tensor:
     """Zero outside the tensor."""
-    return widen(tl.load(pointer + (offset_of(tile[0], place.rows) + tile[2] * place.column_stride), tile[3], 0.0))
+    return widen(tl.load(pointer + locate_rows(tile, place), tile[3], 0.0))
 
 
 @triton.jit
@@ -119,4 +143,4 @@ def store_column_sums(pointer: tl.tensor, which: tl.constexpr, tile: tl.tuple, r
     group, _ = divide(tl.program_id(0), rows.column_blocks)
     width = rows.width_in_units * rows.unit
     offset = (rows.groups * which + group).to(rows.index_type) * width + tile[2]
-    tl.store(pointer + offset, tl.sum(value, 0, keep_dims=True), tile[2] < width)
+    tl.store(pointer + offset, sum_of_rows(value), tile[2] < width)

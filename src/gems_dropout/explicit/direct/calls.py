@@ -9,6 +9,7 @@ from gems_dropout.explicit import arguments
 from gems_dropout.rng.keys import (
     KEY,
     MAX_ELEMENTS_TO_DRAW_FOR,
+    TO_BE_DRAWN,
     OwnKey,
     default_key,
     kernels_draw_as_randint,
@@ -24,8 +25,6 @@ from gems_dropout.runtime.targets import target
 
 _NO_KEY, _CALLERS_KEY, _OWN_KEY = range(3)  # what comes first in a call; without a key, the generator
 
-NOT_DROPPING = object()  # in place of a key
-
 
 class _NeedsKey(NamedTuple):
     """The kernel will not draw this call's key. The Python replayer gets its plan at once, to save a lookup."""
@@ -37,7 +36,7 @@ class Direct:
     """Called as `(key, generator, input, p, training, *fields)`, it gives the result, or None if the op has to.
 
     `call(*fields)` has the methods `fits(input)`, which raises for bad arguments, and `plan(draft, input, key, p)`.
-    Its first `tensors` fields may be tensors.
+    That key is None if nothing is dropped. The first `tensors` fields may be tensors.
     """
 
     def __init__(self, name: str, call: Callable[..., Any], *, tensors: int = 0, writes: bool = False) -> None:
@@ -67,7 +66,7 @@ class Direct:
             return Declined()
         draft, key, described, _, _, _, *described_fields = draft_for(source, input, source_is, p, training, *fields)
         if not training or p == 0:
-            key = NOT_DROPPING
+            key = None
         elif source_is == _OWN_KEY:
             key = OwnKey(key)
         elif source_is == _NO_KEY:
@@ -80,4 +79,5 @@ class Direct:
                 return Declined(_NeedsKey())
             if not kernels_draw_as_randint(input.device, may_ask=not draft.is_captured):
                 return Declined(_NeedsKey(), is_lasting=not draft.is_captured)
+            key = TO_BE_DRAWN
         return self._call(*described_fields).plan(draft, described, key, float(p))

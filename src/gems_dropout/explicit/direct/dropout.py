@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gems_dropout.explicit import arguments
-from gems_dropout.explicit.direct.calls import NOT_DROPPING, Direct
+from gems_dropout.explicit.direct.calls import Direct
 from gems_dropout.explicit.dropout import DROPOUT, counted_as
 from gems_dropout.ops.portable_dropout import PortableDropout
 from gems_dropout.recompute.scope import current_scope, offering
@@ -26,7 +26,7 @@ class _Call(NamedTuple):
         return True
 
     def plan(self, draft: Draft, input: TensorSpec, key: Any, p: float) -> Plan:
-        if key is NOT_DROPPING:
+        if key is None:
             return draft.finish(input)
         shared = arguments.shared_dims(input.shape, self.shared_dims, self.shared_from)
         forward = PortableDropout(p, self.form, row_major(input.shape, shared), start=0)

@@ -6,35 +6,26 @@ from typing import Any, NamedTuple
 import torch
 
 from gems_dropout.explicit import arguments
-from gems_dropout.explicit.direct.calls import NOT_DROPPING, Direct
+from gems_dropout.explicit.direct.calls import Direct
 from gems_dropout.explicit.dropout_add_norm import total_dtype
 from gems_dropout.explicit.norm_backward import Gradients, fits_kernel
 from gems_dropout.explicit.operands import fit_kernels
 from gems_dropout.ops import dropout_add_norm as planners
-from gems_dropout.ops.rowwise import (
-    Spec,
-    are_packed,
-    empty_rows,
-    given_mask,
-    keep_all,
-    needing_grad,
-    row_mask,
-    sum_columns,
-)
+from gems_dropout.ops.rowwise import RowMask, Spec, are_packed, empty_rows, given_mask, needing_grad, sum_columns
 from gems_dropout.runtime.floats import arithmetic_type
 from gems_dropout.runtime.plan import Declined, Derivative, Draft, Plan, TensorSpec
 from gems_dropout.tiling.strides import row_major
 
 
-def _plan_backward(
-    gradients: Gradients, inputs: tuple[Spec, ...], draft: Draft, grad: Spec, grad_total: Spec, *saved: Any
+def plan_backward(
+    gradients: Gradients, inputs: tuple[Spec, ...], mask: RowMask, draft: Draft, *tensors: Any
 ) -> Plan | Declined:
-    total, moments, weight, key = saved
+    grad, grad_total, total, moments, weight, held = tensors
     if grad is None or not are_packed(moments, weight):
         return Declined()
     grad_input, grad_residual, partial_sums = planners.backward(
         draft,
-        given_mask(draft, grad.shape, key, *gradients.placement),
+        mask.again(held),
         grad,
         grad_total=grad_total,
         total=total,
@@ -73,10 +64,7 @@ class _Call(NamedTuple):
 
     def plan(self, draft: Draft, input: TensorSpec, key: Any, p: float) -> Plan:
         inputs, strides, centred = needing_grad(input, *self[:4]), row_major(input.shape), self.norm == "layer"
-        if key is NOT_DROPPING:
-            mask = keep_all(input.shape)
-        else:
-            mask = row_mask(draft, key, p, strides, start=0, is_needed_again=any(inputs))
+        mask = given_mask(draft, input.shape, key, p, strides, start=0, is_needed_again=any(inputs))
         output, total, moments = planners.forward(
             draft,
             mask,
@@ -105,8 +93,8 @@ class _Call(NamedTuple):
         derivative = Derivative(
             inputs,
             outputs=(output, total),  # A second derivative flows through the saved sum.
-            saved=(total, moments, self.weight, mask.saved_key),
-            plan=functools.partial(_plan_backward, gradients, inputs),
+            saved=(total, moments, self.weight, mask.held),
+            plan=functools.partial(plan_backward, gradients, inputs, mask),
             formula=lambda draw, *tensors: gradients(*tensors),
         )
         return draft.finish(*results, derivative=derivative)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 
 from gems_dropout.explicit import arguments
-from gems_dropout.explicit.direct.calls import NOT_DROPPING, Direct
+from gems_dropout.explicit.direct.calls import Direct
 from gems_dropout.explicit.fused_dropout import Gradients
 from gems_dropout.explicit.operands import fit_kernels
 from gems_dropout.ops import fused_dropout as planners
-from gems_dropout.ops.rowwise import Spec, are_packed, given_mask, keep_all, needing_grad, row_mask
+from gems_dropout.ops.rowwise import Spec, are_packed, given_mask, needing_grad
 from gems_dropout.runtime.plan import Declined, Derivative, Draft, Plan, TensorSpec
 from gems_dropout.tiling.strides import row_major
 
@@ -26,10 +26,7 @@ class _Call(NamedTuple):
     def plan(self, draft: Draft, input: TensorSpec, key: Any, p: float) -> Plan:
         bias, residual, activation = self.bias, self.residual, arguments.activation_named(self.activation)
         inputs, strides = needing_grad(input, bias, residual), row_major(input.shape)
-        if key is NOT_DROPPING:
-            mask = keep_all(input.shape)
-        else:
-            mask = row_mask(draft, key, p, strides, start=0, is_needed_again=any(inputs))
+        mask = given_mask(draft, input.shape, key, p, strides, start=0, is_needed_again=any(inputs))
         output = planners.forward(draft, mask, input, bias=bias, residual=residual, activation=activation)
         if not any(inputs):
             return draft.finish(output)
@@ -40,7 +37,7 @@ class _Call(NamedTuple):
                 return Declined()
             grad_input, grad_bias = planners.backward(
                 draft,
-                given_mask(draft, grad.shape, key, *gradients.placement),
+                mask.again(key),
                 grad,
                 input=input,
                 bias=bias,
@@ -50,7 +47,7 @@ class _Call(NamedTuple):
             )
             return draft.finish(inputs[0] and grad_input, grad_bias, inputs[2] and grad)
 
-        saved = (mask.saved_key, *((input, bias) if activation else (None, None)))
+        saved = (mask.held, *((input, bias) if activation else (None, None)))
         derivative = Derivative(inputs, (output,), saved, plan_backward, lambda draw, *tensors: gradients(*tensors))
         return draft.finish(output, derivative=derivative)
 

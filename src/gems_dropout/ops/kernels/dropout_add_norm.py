@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from gems_dropout.rng.mask import State
-from gems_dropout.rng.portable import RowPositions, keep_rows
+from gems_dropout.rng.mask import State, keep_rows
 from gems_dropout.runtime.floats import choose, quotient, square_root
 from gems_dropout.tiling.rows import RowLayout, Rows, load_parameter, load_rows, row_tile, store_column_sums, store_rows
 
@@ -36,7 +35,7 @@ def dropout_add_norm_kernel(
     scale: tl.tensor,
     eps: tl.tensor,
     rows: Rows,
-    positions: RowPositions,
+    positions: tl.tuple,
     input_layout: RowLayout,
     residual_layout: RowLayout,
     CENTRED: tl.constexpr,
@@ -97,7 +96,7 @@ def dropout_add_norm_backward_kernel(
     state: State,
     scale: tl.tensor,
     rows: Rows,
-    positions: RowPositions,
+    positions: tl.tuple,
     grad_layout: RowLayout,
     grad_total_layout: RowLayout,
     total_layout: RowLayout,

@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 
 from gems_dropout.ops.kernels.activations import activate
-from gems_dropout.rng.mask import State
-from gems_dropout.rng.portable import RowPositions, keep_rows
+from gems_dropout.rng.mask import State, keep_rows
 from gems_dropout.runtime.floats import choose
 from gems_dropout.tiling.rows import RowLayout, Rows, load_parameter, load_rows, row_tile, store_column_sums, store_rows
 
@@ -19,7 +18,7 @@ def fused_dropout_kernel(
     state: State,
     scale: tl.tensor,
     rows: Rows,
-    positions: RowPositions,
+    positions: tl.tuple,
     input_layout: RowLayout,
     residual_layout: RowLayout,
     ACTIVATION: tl.constexpr,
@@ -49,7 +48,7 @@ def fused_dropout_backward_kernel(
     state: State,
     scale: tl.tensor,
     rows: Rows,
-    positions: RowPositions,
+    positions: tl.tuple,
     grad_layout: RowLayout,
     input_layout: RowLayout,
     ACTIVATION: tl.constexpr,
@@ -69,6 +68,9 @@ def fused_dropout_backward_kernel(
             grad *= activate(hidden, ACTIVATION, grad_ptr.dtype.element_ty.primitive_bitwidth == 16)[1]
         if state.threshold is not None:
             grad *= choose(keep_rows(state, tile, positions), scale, 0.0, grad.dtype)
+        elif ACTIVATION == "relu":
+            # Given its output in place of its input, ReLU's slope is the mask too.
+            grad *= tl.full((), scale, grad.dtype)
         store_rows(grad_input_ptr, tile, rows, grad)
         if sums_ptr is not None:
             grad_bias += grad

@@ -1,0 +1,1 @@
+"""Fused forwards written by hand, for library code that reading cannot see through."""

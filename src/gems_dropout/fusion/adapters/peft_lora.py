@@ -1,0 +1,109 @@
+"""peft's LoRA layer: `base(x) + B(A(dropout(cast(x)))) * scaling`, without the cast, the dropped copy or the sums.
+
+Every private name of peft that the package knows is in this file.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from gems_dropout.fusion.adapters.guard import check_unchanged
+from gems_dropout.fusion.chains import NOT_PLAIN, reason_against, reason_against_steps
+from gems_dropout.fusion.patterns.linear import LINEAR, drop_into
+from gems_dropout.fusion.records import Fusion, records
+from gems_dropout.fusion.steps import Dropout, Identity, Linear, step_of
+from gems_dropout.runtime.torch_private import PLAIN_CLASSES
+
+CLASS = "peft.tuners.lora.layer.Linear"
+_DIGESTS = {
+    "forward": {"1ad9ce3e34fa", "7fe74df885fb"},  # since peft 0.16 and 0.18
+    "_cast_input_dtype": {"2d3aaaa82d88"},
+    "_check_forward_args": {"c22e97ad8e08"},
+}
+
+Outcome = tuple[Any, str | None]  # the layer's result, or None if nothing has run, and why the kernel did not
+
+
+def _only_adapter(layer: Any) -> str | None:
+    if layer.disable_adapters or layer.merged:
+        return None
+    known = layer.lora_A.keys()
+    names = [name for name in layer.active_adapters if name in known]
+    return names[0] if len(names) == 1 and names[0] not in layer.lora_variant else None
+
+
+def _bare_linear(module: torch.nn.Module) -> Linear | None:
+    step = step_of(module)
+    return step if type(step) is Linear and type(step.weight) in PLAIN_CLASSES else None
+
+
+def _factors(result: Any, hidden: torch.Tensor, up: torch.nn.Module, scaling: Any) -> tuple | None:
+    """The update's two matrices, if one `addmm` can do its product, its scaling and the sum."""
+    linear = _bare_linear(up)
+    if not linear or linear.bias is not None or type(scaling) not in (float, int) or type(result) is not torch.Tensor:
+        return None
+    if result.dtype != hidden.dtype or not result.is_contiguous():
+        return None
+    return hidden.view(-1, hidden.shape[-1]), linear.weight.to(hidden.dtype).t()
+
+
+def _over_bare_base(base: Linear, x: Any, drop: Callable[..., Any], up: Any, scaling: Any) -> Outcome:
+    # The base's gradient comes back through the alias, so that the kernel adds it on its way.
+    alias = x.detach() if x.requires_grad and torch.is_grad_enabled() else None
+    hidden = drop(alias=alias)
+    if type(hidden) is not torch.Tensor:
+        return None, hidden or NOT_PLAIN
+    # As a matrix, because changing a view in place would cost a copy in backward.
+    result = F.linear((x if alias is None else alias).reshape(-1, x.shape[-1]), *base)
+    shape = (*x.shape[:-1], result.shape[-1])
+    if factors := _factors(result, hidden, up, scaling):
+        return result.addmm_(*factors, alpha=scaling).view(shape), None
+    return (result.view(shape) + up(hidden) * scaling).to(result.dtype), None
+
+
+def _attempt(layer: Any, x: Any) -> Outcome:
+    name = _only_adapter(layer)
+    if name is None:
+        return None, "it has no single plain adapter that is active and unmerged"
+    if reason := reason_against(x):
+        return None, reason
+    dropout, down, up, scaling = layer.lora_dropout[name], layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
+    steps: list[Any] = [step_of(dropout), step_of(down)]
+    if type(steps[0]) is Identity:
+        steps[0] = Dropout(p=0)
+    if reason := reason_against_steps(steps, LINEAR.kinds):
+        return None, reason
+    dtype = steps[1].weight.dtype if getattr(layer, "cast_input_dtype_enabled", True) else x.dtype
+    drop = functools.partial(drop_into, steps[1], x, steps[0].p, dtype=dtype)
+    if base := _bare_linear(layer.base_layer):
+        return _over_bare_base(base, x, drop, up, scaling)
+    result = layer.base_layer(x)  # It may draw random numbers, and peft calls it first.
+    hidden = drop()
+    if type(hidden) is not torch.Tensor:
+        hidden, reason = down(dropout(x.to(dtype))), hidden or NOT_PLAIN
+    elif factors := _factors(result, hidden, up, scaling):
+        return torch.addmm(result.view(-1, result.shape[-1]), *factors, alpha=scaling).view(result.shape), None
+    return (result + up(hidden) * scaling).to(result.dtype), reason
+
+
+def _forward(original: Any, helpers: list, layer: Any, /, x: Any, *arguments: Any, **keywords: Any) -> Any:
+    result = None
+    if [getattr(each, "__func__", None) for each in (layer._cast_input_dtype, layer._check_forward_args)] != helpers:
+        reason: str | None = "one of its methods has been replaced"
+    elif arguments or keywords:
+        reason = "it was given more than its input"
+    else:
+        result, reason = _attempt(layer, x)
+    records[layer].note(reason)
+    return original(layer, x, *arguments, **keywords) if result is None else result
+
+
+def adapt(module: Any, owner: Any) -> Fusion:
+    if all(type(step_of(each, heeds_hooks=False)) is not Dropout for each in module.lora_dropout.children()):
+        return Fusion()
+    check_unchanged(owner, _DIGESTS)
+    helpers = [owner._cast_input_dtype, owner._check_forward_args]
+    return Fusion(functools.partial(_forward, owner.forward, helpers), (LINEAR.name,))

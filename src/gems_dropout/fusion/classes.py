@@ -1,0 +1,70 @@
+"""A fused module's class: a subclass of the same name, which differs in `forward` and pickles as the original."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gems_dropout.fusion.analysis import analyse
+from gems_dropout.fusion.records import Record, records
+from gems_dropout.runtime import torch_private
+
+MAX_CLASSES = 1024
+_BASE = "_gems_dropout_base"
+
+
+def unfused_class(module: torch.nn.Module) -> Any:
+    """None if the module has no fused class. Others, such as FSDP, may have put a class of theirs on top of that."""
+    return getattr(type(module), _BASE, None)
+
+
+def record_of(module: torch.nn.Module) -> Record:
+    """For a module of a fused class. A copy or a loaded one is read when it is first needed."""
+    return records.get(module) or records.setdefault(module, Record(analyse(module, unfused_class(module))))
+
+
+def revive(constructor: Callable[..., Any], arguments: tuple) -> Any:
+    """Pickles name this function, so its name and its module stay."""
+    module = constructor(*arguments)
+    module.__class__ = class_for(module, is_fused=True)
+    return module
+
+
+@functools.lru_cache(maxsize=MAX_CLASSES)
+def _fused_class(base: Any) -> type:
+    def forward(self: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return base.forward(self, *arguments, **keywords)
+        return record_of(self).call(base.forward, self, arguments, keywords)
+
+    def reduce(self: torch.nn.Module, protocol: int) -> tuple:
+        constructor, arguments, *rest = base.__reduce_ex__(self, protocol)
+        if type(self) is not fused:
+            return constructor, arguments, *rest
+        return revive, (constructor, tuple(base if each is fused else each for each in arguments)), *rest
+
+    def replicate(self: torch.nn.Module) -> torch.nn.Module:
+        replica = getattr(base, torch_private.REPLICATE)(self)
+        records[replica] = record_of(self)
+        return replica
+
+    # Dynamo counts recompilations by code object, so each class gets its own.
+    own_forward = types.FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
+    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"forward": functools.wraps(base.forward)(own_forward), "__reduce_ex__": reduce}
+    fused = types.new_class(
+        base.__name__,
+        (base,),
+        exec_body=lambda body: body.update(members, **{torch_private.REPLICATE: replicate, _BASE: base}),
+    )
+    return fused
+
+
+def class_for(module: torch.nn.Module, *, is_fused: bool) -> type:
+    """The class that the module should have. Under another library's class ours stays, and its record decides."""
+    own: Any = type(module)
+    if is_fused:
+        return own if unfused_class(module) else _fused_class(own)
+    return vars(own).get(_BASE, own)

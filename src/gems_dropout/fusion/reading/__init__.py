@@ -1,0 +1,1 @@
+"""Reads what a `forward` computes from its code, without running it."""

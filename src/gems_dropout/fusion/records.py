@@ -1,0 +1,59 @@
+"""What is known of each module that `fuse` has seen. It is kept apart, so that the module's own state has no mark."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+NOT_DROPPING = "nothing was dropped, as in eval or at p = 0"
+
+
+class Fusion(NamedTuple):
+    """A module's fused `forward` and the names of its patterns, or else the reason why it has none."""
+
+    forward: Callable[..., Any] | None = None
+    patterns: tuple[str, ...] = ()
+    reason: str | None = None
+    original: Any = None  # the `forward` that this was made from
+    type_tested: frozenset[int] = frozenset()  # the ids of the modules whose exact class that `forward` looks at
+
+
+@dataclasses.dataclass
+class Record:
+    fusion: Fusion
+    last_fallback: str | None = None
+    fused_calls: int = 0
+    unfused_calls: int = 0
+    kernels_run: int = 0
+    kernels_missed: int = 0
+
+    def note(self, reason: str | None) -> None:
+        """A kernel ran, or did not for this reason. A dropout that is off needs none, so that is no miss."""
+        if reason is None:
+            self.kernels_run += 1
+        elif reason is not NOT_DROPPING:
+            self.kernels_missed += 1
+            self.last_fallback = reason
+
+    def call(self, original: Callable[..., Any], module: torch.nn.Module, arguments: tuple, keywords: dict) -> Any:
+        forward, run, missed = self.fusion.forward, self.kernels_run, self.kernels_missed
+        if forward is None or not module.training:
+            forward = original
+        elif original is not self.fusion.original:
+            forward = original
+            self.note("its class's forward has been replaced: call fuse() again")
+        try:
+            return forward(module, *arguments, **keywords)
+        finally:  # A checkpoint ends its recomputation by raising.
+            if self.kernels_missed > missed:
+                self.unfused_calls += 1
+            elif self.kernels_run > run:
+                self.fused_calls += 1
+            else:
+                self.unfused_calls += 1
+                self.last_fallback = NOT_DROPPING
+
+
+records: weakref.WeakKeyDictionary[torch.nn.Module, Record] = weakref.WeakKeyDictionary()

@@ -1,0 +1,136 @@
+"""What a call does to its input, as one of the few steps that the patterns are made of.
+
+A module counts by the function that its `forward` calls, so its class may be anybody's.
+"""
+
+import ast
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from gems_dropout.fusion.reading import source
+from gems_dropout.ops.activation_constants import LEAK
+from gems_dropout.runtime import torch_private
+
+MAX_CLASSES = 1024
+
+
+class Dropout(NamedTuple):
+    p: Any = 0.5
+    training: Any = True
+    inplace: Any = False
+
+
+class Linear(NamedTuple):
+    weight: Any
+    bias: Any = None
+
+
+class Activation(NamedTuple):
+    name: str
+    inplace: Any = False
+
+
+class Add(NamedTuple):
+    residual: Any
+    is_residual_first: bool = False  # The first operand decides the sum's strides.
+    inplace: bool = False
+
+
+class Norm(NamedTuple):
+    centred: bool
+    shape: Any
+    weight: Any
+    bias: Any
+    eps: Any
+
+
+class Identity(NamedTuple):
+    pass
+
+
+Step = Dropout | Linear | Activation | Add | Norm | Identity
+
+
+def relu_method(input: Any) -> Any:
+    return input.relu()
+
+
+def _identity(input: Any) -> Any:
+    return input
+
+
+# Each takes its function's arguments after the input, and gives None for settings that no kernel has.
+_STEPS: dict[Any, Callable[..., Step | None]] = {
+    F.dropout: Dropout,
+    torch.dropout: lambda p, train: Dropout(p, train),
+    F.linear: Linear,
+    **dict.fromkeys([F.relu, torch.relu, relu_method], lambda inplace=False: Activation("relu", inplace)),
+    F.silu: lambda inplace=False: Activation("silu", inplace),
+    F.gelu: lambda approximate="none": {"none": Activation("gelu"), "tanh": Activation("gelu_tanh")}.get(approximate),
+    F.leaky_relu: lambda negative_slope=LEAK, inplace=False: (
+        Activation("leaky_relu", inplace) if negative_slope == LEAK else None
+    ),
+    **dict.fromkeys([operator.add, torch.add], lambda other: Add(other)),
+    operator.iadd: lambda other: Add(other, inplace=True),
+    F.layer_norm: lambda normalized_shape, weight=None, bias=None, eps=1e-5: Norm(
+        True, normalized_shape, weight, bias, eps
+    ),
+    F.rms_norm: lambda normalized_shape, weight=None, eps=None: Norm(False, normalized_shape, weight, None, eps),
+    _identity: Identity,
+}
+
+
+def _is_plain_read(node: ast.AST, owner: type, module: str, input: str) -> bool:
+    """A constant, a global or an attribute, and not one that runs code as a parametrised weight does."""
+    if not isinstance(node, ast.Attribute):
+        return isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and node.id != input)
+    if isinstance(node.value, ast.Name) and node.value.id == module:
+        return not isinstance(getattr(owner, node.attr, None), property)
+    return not isinstance(node.value, ast.Attribute) or ast.unparse(node).partition(".")[0] not in (module, input)
+
+
+@functools.lru_cache(maxsize=MAX_CLASSES)
+def _call_reader(owner: type, forward: Any, call: Any) -> Callable[[Any], tuple] | None:
+    """If `forward` just returns a function of its input, this gives a module's function and its other arguments."""
+    try:
+        tree = source.tree_of(forward)
+    except source.Unreadable:
+        return None
+    names = [each.arg for each in tree.args.args]
+    if call is not torch.nn.Module.__call__ or len(names) != 2 or forward.__code__.co_nlocals != 2:
+        return None
+    match tree.body:
+        case [ast.Return(ast.Name(input))] if input == names[1]:
+            return lambda module: (_identity, (), {})
+        case [ast.Return(ast.Call(function, [ast.Name(input), *rest], keywords)) as statement] if input == names[1]:
+            given = [each.value for each in keywords]
+            if all(_is_plain_read(each, owner, *names) for each in (function, *rest, *given)):
+                keys: list = [each.arg and ast.Constant(each.arg) for each in keywords]
+                statement.value = ast.Tuple([function, ast.Tuple(rest, ast.Load()), ast.Dict(keys, given)], ast.Load())
+                del tree.args.args[1]
+                tree.args.defaults.clear()
+                return source.function_from(forward, tree, {})
+    return None
+
+
+def step_of(function: Any, arguments: Sequence = (), keywords: Any = None, *, heeds_hooks: bool = True) -> Step | str:
+    """What `function(input, *arguments, **keywords)` would do now, or why it has to be called as it is."""
+    if isinstance(function, torch.nn.Module) and not (arguments or keywords):
+        owner: Any = type(function)
+        if heeds_hooks and ("forward" in vars(function) or not torch_private.is_only_forward(function)):
+            return f"a {owner.__name__} is hooked, wrapped or compiled"
+        read = _call_reader(owner, owner.forward, owner.__call__)
+        step = step_of(*read(function), heeds_hooks=heeds_hooks) if read else ""
+        return f"no kernel does what a {owner.__name__} does" if type(step) is str else step
+    if type(function) is functools.partial and not function.args:
+        function, keywords = function.func, function.keywords | (keywords or {})
+    try:
+        found = _STEPS[function](*arguments, **keywords) if keywords else _STEPS[function](*arguments)
+    except (KeyError, TypeError):
+        found = None
+    return f"no kernel does what {getattr(function, '__name__', 'a callable')} does" if found is None else found

@@ -1,0 +1,88 @@
+"""`fuse` and `unfuse`."""
+
+import fnmatch
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from gems_dropout.fusion.analysis import analyse, own_children
+from gems_dropout.fusion.classes import class_for, unfused_class
+from gems_dropout.fusion.records import Fusion, Record, records
+from gems_dropout.fusion.steps import step_of
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+NOT_FUSED = "fuse() has not been called on it"
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
+
+
+def _excluded(model: torch.nn.Module, exclude: Any) -> set[torch.nn.Module]:
+    patterns = list(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"exclude must hold modules' qualified names, but got {exclude!r}")
+    named = dict(model.named_modules(remove_duplicate=False))
+    excluded: set[torch.nn.Module] = set()
+    for pattern in patterns:
+        matches = [module for name, module in named.items() if fnmatch.fnmatchcase(name, pattern)]
+        if not matches:
+            raise ValueError(f"exclude has {pattern!r}, which matches no name in model.named_modules()")
+        excluded.update(*[module.modules() for module in matches])
+    return excluded
+
+
+def _objection(module: torch.nn.Module, excluded: set[torch.nn.Module], type_tested: frozenset[int]) -> str | None:
+    if module in excluded:
+        return "it is excluded"
+    if any(type(step_of(child, heeds_hooks=False)) is not str for child in own_children(module) if child in excluded):
+        return "a child that a kernel might stand in for is excluded"
+    return "a forward looks at its exact class, which fusing would change" if id(module) in type_tested else None
+
+
+def _install(fusions: dict[torch.nn.Module, Fusion]) -> None:
+    """All or nothing."""
+    classes = {module: class_for(module, is_fused=bool(fusion.forward)) for module, fusion in fusions.items()}
+    before = {}
+    try:
+        for module, new_class in classes.items():
+            if new_class is not type(module):
+                old_class, module.__class__ = type(module), new_class
+                before[module] = old_class
+    except BaseException:
+        for module, old_class in before.items():
+            module.__class__ = old_class
+        raise
+    for module, fusion in fusions.items():
+        if fusion.forward or fusion.reason or module in records:
+            records.setdefault(module, Record(fusion)).fusion = fusion
+
+
+def fuse(model: Model, *, exclude: Iterable[str] = ()) -> Model:
+    """Make the model run its dropouts and the work around them in single kernels, on the masks that stock draws.
+
+    The model is changed in place and returned. `exclude` takes qualified module names, with shell wildcards, and
+    leaves those modules and all inside them unfused. `fusion_report` shows the outcome.
+    """
+    check_model(model)
+    excluded = _excluded(model, exclude)
+    fusions = {module: analyse(module, unfused_class(module) or type(module)) for module in model.modules()}
+    type_tested = frozenset().union(*[fusion.type_tested for fusion in fusions.values()])
+    for module, fusion in fusions.items():
+        if fusion.forward and (reason := _objection(module, excluded, type_tested)):
+            fusions[module] = Fusion(reason=reason)
+    _install(fusions)
+    return model
+
+
+def unfuse(model: Model) -> Model:
+    """Give each module of the model its own class and `forward` back."""
+    check_model(model)
+    seen = [module for module in model.modules() if unfused_class(module) or module in records]
+    _install(dict.fromkeys(seen, Fusion(reason=NOT_FUSED)))
+    for module in seen:
+        records[module] = Record(records[module].fusion)
+    return model

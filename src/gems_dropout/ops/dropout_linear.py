@@ -1,0 +1,132 @@
+"""Plans `linear(dropout(input))` for a narrow output, and its backward."""
+
+from typing import NamedTuple
+
+import torch
+
+from gems_dropout.ops.kernels.dropout_linear import Product, dropout_linear_backward_kernel, dropout_linear_kernel
+from gems_dropout.ops.rowwise import RowMask, Spec, check_sizes, empty_rows, row_geometry, row_index_type, sum_columns
+from gems_dropout.runtime.compiling import TRITON_TYPES, constant
+from gems_dropout.runtime.floats import arithmetic_type
+from gems_dropout.runtime.plan import Draft, Launch, TensorSpec
+from gems_dropout.tiling.rows import Rows, row_layout, split_rows
+from gems_dropout.tiling.strides import next_power_of_2, row_major
+
+MAX_RANK = 128  # A program holds whole rows of the output in registers.
+LEAST_BLOCK = 16  # of a matrix product, along each side
+SUM_TILE = (16, 256)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int = 4
+    stages: int = 3
+    programs: int = 0  # per multiprocessor, where they sum the weight's gradient
+
+
+FORWARD = Tiling(16, 256)
+BACKWARD = Tiling(32, 128, programs=4)
+
+
+class Precision(NamedTuple):
+    """What the factors are rounded to. The output has `dtype` too."""
+
+    dtype: torch.dtype
+    tf32: bool
+
+
+def _product(weight: TensorSpec, precision: Precision) -> Product:
+    return Product(
+        rank=weight.shape[0],
+        block=constant(max(next_power_of_2(weight.shape[0]), LEAST_BLOCK)),
+        dtype=constant(TRITON_TYPES[precision.dtype]),
+        sum_dtype=constant(TRITON_TYPES[arithmetic_type(precision.dtype)]),
+        tf32=constant(precision.tf32),
+    )
+
+
+def _fitted(tiling: Tiling, product: Product, precision: Precision) -> Tiling:
+    """Narrower for a high rank or a wide dtype, so that the weight's tile keeps its size."""
+    growth = product.block.value // LEAST_BLOCK * precision.dtype.itemsize // 2
+    return tiling._replace(columns=max(tiling.columns // growth, 2 * LEAST_BLOCK))
+
+
+def _split(draft: Draft, mask: RowMask, tiling: Tiling, weight: TensorSpec, *tensors: Spec) -> Rows:
+    first, *others = tensors
+    assert first
+    if weight.shape[1:] != first.shape[-1:] or not 0 < weight.shape[0] <= MAX_RANK:
+        raise RuntimeError(f"a fused kernel cannot multiply {tuple(first.shape)} by the weight {tuple(weight.shape)}")
+    programs = tiling.programs * draft.chip.multiprocessors
+    return split_rows(
+        first.shape,
+        columns=tiling.columns,
+        tile_size=tiling.rows * tiling.columns,
+        index_type=row_index_type(mask, first, *others, reach=_reach(first, weight, programs)),
+        programs=programs,
+        interpreted=draft.chip.interpreted,
+    )
+
+
+def _reach(input: TensorSpec, weight: TensorSpec, programs: int) -> int:
+    """A bound on the offsets into the output, the weight and the partial sums."""
+    rank, width = weight.shape
+    return max(input.numel // width * rank, weight.numel + programs * rank * BACKWARD.columns)
+
+
+def forward(
+    draft: Draft, mask: RowMask, input: TensorSpec, weight: TensorSpec, bias: Spec, precision: Precision
+) -> TensorSpec:
+    product = _product(weight, precision)
+    tiling = _fitted(FORWARD, product, precision)
+    rows = _split(draft, mask, tiling, weight, input)
+    check_sizes(product.rank, bias)
+    # Here a program's passes run along its rows.
+    passes = rows.column_blocks.value
+    rows = rows._replace(passes=constant(passes) if draft.chip.interpreted else passes)
+    output = empty_rows(draft, precision.dtype, (*input.shape[:-1], product.rank))
+    geometry = (product, rows, *row_geometry(mask, input), constant(tiling.stages))
+    arguments = (output, input, weight, bias, mask.state, mask.scale, *geometry)
+    draft.launches.append(Launch(dropout_linear_kernel, (rows.groups, 1), arguments, tiling.warps))
+    return output
+
+
+def backward(
+    draft: Draft,
+    mask: RowMask,
+    grad: TensorSpec,
+    *,
+    input: Spec,
+    weight: TensorSpec,
+    addend: Spec = None,
+    precision: Precision,
+    input_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+) -> tuple[Spec, Spec, Spec]:
+    """The gradients of input, weight and bias, each if `input_dtype`, `input` or `bias_dtype` is given.
+
+    `addend` is another gradient of the input, and is added to this one.
+    """
+    product, shape = _product(weight, precision), (*grad.shape[:-1], weight.shape[-1])
+    if grad.shape[-1] != product.rank:
+        raise RuntimeError(f"a fused kernel needs a gradient {product.rank} wide, but got {tuple(grad.shape)}")
+    tiling = _fitted(BACKWARD, product, precision)
+    whole = TensorSpec(-1, input.dtype if input else input_dtype or grad.dtype, shape, row_major(shape))
+    rows = _split(draft, mask, tiling, weight, whole, input, addend, grad._replace(shape=shape))
+    positions, _, *layouts = row_geometry(mask, whole, input, addend)
+    wide = arithmetic_type(precision.dtype)
+    grad_input = empty_rows(draft, input_dtype, shape) if input_dtype else None
+    weight_sums = empty_rows(draft, wide, (1, rows.groups, weight.numel)) if input else None
+    bias_sums = empty_rows(draft, wide, (1, rows.groups, product.rank)) if bias_dtype else None
+    tensors = (grad_input, weight_sums, bias_sums, grad, input, addend, weight)
+    geometry = (product, rows, positions, row_layout(grad.shape, grad.strides), *layouts, constant(tiling.stages))
+    arguments = (*tensors, mask.state, mask.scale, *geometry)
+    draft.launches.append(Launch(dropout_linear_backward_kernel, rows.grid, arguments, tiling.warps))
+    grad_weight = grad_bias = None
+    if weight_sums:
+        grad_weight = empty_rows(draft, weight.dtype, weight.shape)
+        sum_columns(draft, weight_sums, [grad_weight], tile=SUM_TILE)
+    if bias_sums and bias_dtype:
+        grad_bias = empty_rows(draft, bias_dtype, (product.rank,))
+        sum_columns(draft, bias_sums, [grad_bias])
+    return grad_input, grad_weight, grad_bias

@@ -1,0 +1,125 @@
+"""`linear(dropout(input))` for a narrow output in one pass over the input, and its backward in another."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from gems_dropout.rng.mask import State, keep_rows
+from gems_dropout.runtime.floats import add_product, choose, factor, narrow, sum_of_rows, widen
+from gems_dropout.tiling.indexing import divide
+from gems_dropout.tiling.rows import RowLayout, Rows, load_rows, row_tile, store_rows, tile_at
+
+
+class Product(NamedTuple):
+    rank: int  # the output's width
+    block: tl.constexpr
+    dtype: tl.constexpr
+    sum_dtype: tl.constexpr
+    tf32: tl.constexpr
+
+
+@triton.jit
+def _narrow_tile(tile: tl.tuple, rows: Rows, product: Product) -> tuple:
+    """The same rows of the output."""
+    column = tl.arange(0, product.block)[None, :]
+    return tile[0], 0, column, (tile[0] < rows.total) & (column < product.rank)
+
+
+@triton.jit
+def _weight_tile(tile: tl.tuple, rows: Rows, product: Product) -> tuple:
+    """The offsets of the same columns of the weight, and which of them exist."""
+    row, width = tl.arange(0, product.block).to(rows.index_type)[:, None], rows.width_in_units * rows.unit
+    return row * width + tile[2], (row < product.rank) & (tile[2] < width)
+
+
+@triton.jit
+def _load_weight(pointer: tl.tensor, tile: tl.tuple, rows: Rows, product: Product) -> tl.tensor:
+    offset, valid = _weight_tile(tile, rows, product)
+    return factor(widen(tl.load(pointer + offset, valid, 0.0)), product.dtype, product.tf32)
+
+
+@triton.jit
+def _zeroed(value: tl.tensor, keep: tl.tensor, product: Product) -> tl.tensor:
+    """The scale is left to the sum, which saves a rounding."""
+    return factor(value * choose(keep, 1.0, 0.0, value.dtype), product.dtype, product.tf32)
+
+
+@triton.jit
+def dropout_linear_kernel(
+    output_ptr: tl.tensor,
+    input_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    state: State,
+    scale: tl.tensor,
+    product: Product,
+    rows: Rows,
+    positions: tl.tuple,
+    input_layout: RowLayout,
+    STAGES: tl.constexpr,
+) -> None:
+    total = tl.zeros((rows.block_rows, product.block), product.sum_dtype)
+    for column_block in tl.range(rows.passes, num_stages=STAGES):
+        tile = tile_at(rows, tl.program_id(0), column_block)
+        input = load_rows(input_ptr, tile, input_layout)
+        weight = _load_weight(weight_ptr, tile, rows, product)
+        kept = _zeroed(input, keep_rows(state, tile, positions), product)
+        total = add_product(total, kept, tl.trans(weight), product.tf32)
+    row, _, column, valid = _narrow_tile(tile_at(rows, tl.program_id(0), 0), rows, product)
+    total *= tl.full((), scale, total.dtype)
+    if bias_ptr is not None:
+        total += widen(tl.load(bias_ptr + column, column < product.rank, 0.0))
+    tl.store(output_ptr + (row * product.rank + column), narrow(total, product.dtype), valid)
+
+
+@triton.jit
+def dropout_linear_backward_kernel(
+    grad_input_ptr: tl.tensor,
+    weight_sums_ptr: tl.tensor,
+    bias_sums_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    input_ptr: tl.tensor,
+    addend_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    state: State,
+    scale: tl.tensor,
+    product: Product,
+    rows: Rows,
+    positions: tl.tuple,
+    grad_layout: RowLayout,
+    input_layout: RowLayout,
+    addend_layout: RowLayout,
+    STAGES: tl.constexpr,
+) -> None:
+    columns = row_tile(rows, 0)
+    weight = _load_weight(weight_ptr, columns, rows, product)
+    grad_weight = tl.zeros((product.block, rows.block_columns), product.sum_dtype)
+    grad_bias = tl.zeros((rows.block_rows, product.block), product.sum_dtype)
+    for row_pass in tl.range(rows.passes, num_stages=STAGES):
+        tile = row_tile(rows, row_pass)
+        grad = load_rows(grad_ptr, _narrow_tile(tile, rows, product), grad_layout)
+        if bias_sums_ptr is not None:
+            grad_bias += grad
+        grad = factor(grad, product.dtype, product.tf32)
+        keep = keep_rows(state, tile, positions)
+        if weight_sums_ptr is not None:
+            kept = _zeroed(load_rows(input_ptr, tile, input_layout), keep, product)
+            grad_weight = add_product(grad_weight, tl.trans(grad), kept, product.tf32)
+        if grad_input_ptr is not None:
+            grad_input = add_product(tl.zeros(keep.shape, product.sum_dtype), grad, weight, product.tf32)
+            grad_input *= choose(keep, scale, 0.0, product.sum_dtype)
+            if addend_ptr is not None:
+                grad_input += load_rows(addend_ptr, tile, addend_layout)
+            store_rows(grad_input_ptr, tile, rows, grad_input)
+
+    # Each group of rows leaves sums of its own. Unlike atomics, this repeats bit for bit.
+    group, column_block = divide(tl.program_id(0), rows.column_blocks)
+    if weight_sums_ptr is not None:
+        offset, valid = _weight_tile(columns, rows, product)
+        start = group.to(rows.index_type) * product.rank * (rows.width_in_units * rows.unit)
+        tl.store(weight_sums_ptr + start + offset, grad_weight * tl.full((), scale, product.sum_dtype), valid)
+    if bias_sums_ptr is not None:
+        column = tl.arange(0, product.block)[None, :]
+        is_wanted = column < tl.where(column_block == 0, product.rank, 0)
+        tl.store(bias_sums_ptr + group * product.rank + column, sum_of_rows(grad_bias), is_wanted)

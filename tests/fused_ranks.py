@@ -1,0 +1,68 @@
+"""Runs on each rank: `fused_ranks.py BACKEND WORLD RANK DIRECTORY`. It fails unless fused models train as stock's."""
+
+import datetime
+import itertools
+import sys
+
+import peft
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import gems_dropout
+from fusing import patterns_run, seeded, stock
+from helpers import DEVICE, ON_GPU, values
+
+
+def encoder():
+    return nn.Sequential(*[nn.TransformerEncoderLayer(16, 2, 32, batch_first=True) for _ in range(2)])
+
+
+def adapted_encoder():
+    return peft.inject_adapter_in_model(peft.LoraConfig(r=4, lora_dropout=0.2, target_modules=["linear1"]), encoder())
+
+
+def replicated(model):
+    return nn.parallel.DistributedDataParallel(model)
+
+
+def sharded(model):
+    mesh = init_device_mesh(DEVICE.type, (dist.get_world_size(),))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def trained(model):
+    """This rank's part of each parameter, after two steps."""
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=0.01)
+    torch.manual_seed(dist.get_rank())
+    for _ in range(2):
+        with stock():
+            model(values(4, 6, 16, seed=dist.get_rank())).sin().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [each.to_local() if hasattr(each, "placements") else each for each in model.parameters()]
+
+
+def check(make, distribute):
+    expected = trained(distribute(seeded(make)))
+    for model in (distribute(gems_dropout.fuse(seeded(make))), gems_dropout.fuse(distribute(seeded(make)))):
+        torch.testing.assert_close(trained(model), expected, rtol=1e-4, atol=1e-4)
+        assert len(patterns_run(model)) == 2 + (make is adapted_encoder), gems_dropout.fusion_report(model)
+        trained(gems_dropout.unfuse(model))
+        assert not any(site.pattern or site.fused_calls for site in gems_dropout.fusion_report(model))
+
+
+if __name__ == "__main__":
+    backend, world, rank, directory = sys.argv[1:]
+    if ON_GPU:
+        torch.cuda.set_device(DEVICE)
+    dist.init_process_group(backend, f"file://{directory}/store", datetime.timedelta(seconds=90), int(world), int(rank))
+    # FSDP2 does not run over gloo on a GPU.
+    ways = [replicated] if ON_GPU and backend == "gloo" else [replicated, sharded]
+    for make, distribute in itertools.product([encoder, adapted_encoder], ways):
+        check(make, distribute)
+    dist.destroy_process_group()

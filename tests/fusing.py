@@ -1,0 +1,136 @@
+"""Runs a model with and without `fuse`, and against fp64 under the same masks."""
+
+import contextlib
+import copy
+import functools
+import importlib.util
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
+
+import gems_dropout
+from helpers import DEVICE, ON_GPU, generator_at, values
+
+
+class Step(NamedTuple):
+    outputs: list
+    gradients: dict
+    offset: int
+
+
+def step(model, *inputs, call=None, autocast=None, backend=contextlib.nullcontext, dtype=None):
+    """Forward and backward from a fixed generator. `dtype` is that to which floating inputs are cast."""
+    inputs = [each.detach().to(dtype or each.dtype) if each.is_floating_point() else each for each in inputs]
+    leaves = {f"input {at}": each.requires_grad_() for at, each in enumerate(inputs) if each.is_floating_point()}
+    leaves |= {name: each for name, each in model.named_parameters() if each.requires_grad}
+    torch.manual_seed(3)
+    with generator_at(3) as generator, backend():
+        with torch.autocast(DEVICE.type, autocast, enabled=autocast is not None):
+            result = call(model, *inputs) if call else model(*inputs)
+        outputs = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor) and each.requires_grad]
+        grads = [values(*each.shape, dtype=torch.bfloat16, seed=9).half().to(each) for each in outputs]
+        gradients = torch.autograd.grad(outputs, list(leaves.values()), grads, allow_unused=True)
+        found = {name: each for name, each in zip(leaves, gradients, strict=True) if each is not None}
+        return Step([each.detach() for each in outputs], found, generator.get_offset())
+
+
+def stock():
+    """A CPU's own dropout follows another stream, so there the backend stands in for a GPU's."""
+    return contextlib.nullcontext() if ON_GPU else gems_dropout.use_gems()
+
+
+class _Masks(torch.overrides.TorchFunctionMode):
+    """Notes the mask of each `F.dropout`, or given masks, applies those."""
+
+    def __init__(self, masks=None):
+        super().__init__()
+        self.is_replaying, self.masks = masks is not None, list(masks or ())
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        keywords = keywords or {}
+        if function is not F.dropout or not keywords["training"] or not keywords["p"]:
+            return function(*arguments, **keywords)
+        (input,) = arguments
+        if self.is_replaying:
+            return input * self.masks.pop(0) / (1 - keywords["p"])
+        ones = input.new_ones(input.untyped_storage().nbytes() // input.element_size())
+        dropped = function(ones.as_strided(input.shape, input.stride(), input.storage_offset()), **keywords)
+        self.masks.append(dropped != 0)
+        return dropped * input
+
+
+def exact_step(model, *inputs, autocast=None, **options):
+    noted = _Masks()
+
+    @contextlib.contextmanager
+    def noting():
+        with stock(), noted:
+            yield
+
+    step(model, *inputs, autocast=autocast, backend=noting, **options)
+    replaying = functools.partial(_Masks, noted.masks)
+    return step(copy.deepcopy(model).double(), *inputs, backend=replaying, dtype=torch.float64, **options)
+
+
+def _error(results, truths):
+    return sum((each - truth).square().sum().item() for each, truth in zip(results, truths, strict=True)) ** 0.5
+
+
+def assert_close_to(ours, theirs, exact=None):
+    assert ours.offset == theirs.offset and ours.gradients.keys() == theirs.gradients.keys()
+    for mine, other in zip(ours.outputs, theirs.outputs, strict=True):
+        assert (mine.dtype, mine.shape, mine.squeeze().stride()) == (other.dtype, other.shape, other.squeeze().stride())
+    if exact is None or ours.outputs[0].dtype == torch.float64:
+        tolerance = 1e-9 if ours.outputs[0].dtype == torch.float64 else 2e-4
+        for mine, other in zip(ours[:2], theirs[:2], strict=True):
+            torch.testing.assert_close(mine, other, rtol=tolerance, atol=tolerance)
+        return
+    assert _error(ours.outputs, exact.outputs) <= 2 * _error(theirs.outputs, exact.outputs)
+    for name, truth in exact.gradients.items():
+        mine, other = (_error([each.gradients[name]], [truth]) for each in (ours, theirs))
+        assert mine <= 2 * other, f"{name}: {mine:.3g} against stock's {other:.3g}"
+
+
+def assert_faithful(model, *inputs, against_fp64=False, **options):
+    """The fused copy, after one step in which it has agreed with the model."""
+    fused = gems_dropout.fuse(copy.deepcopy(model))
+    exact = exact_step(model, *inputs, **options) if against_fp64 else None
+    assert_close_to(*[step(each, *inputs, backend=stock, **options) for each in (fused, model)], exact)
+    return fused
+
+
+def sites(model):
+    return {site.name: site for site in gems_dropout.fusion_report(model)}
+
+
+def patterns_run(model):
+    """Those of the fused modules, each of which must have run fused every time."""
+    fused = [site for site in gems_dropout.fusion_report(model) if site.pattern]
+    assert all(site.fused_calls and not site.unfused_calls for site in fused), gems_dropout.fusion_report(model)
+    return {name for site in fused for name in site.pattern.split("; ")}
+
+
+def seeded(make, *arguments, **keywords):
+    """A training model whose biases and norms are not at their neutral starting values."""
+    torch.manual_seed(1)
+    model = make(*arguments, **keywords)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1 or not parameter.any():
+                parameter.add_(torch.randn_like(parameter) / 10)
+    return model.to(DEVICE).train()
+
+
+@functools.cache
+def vision_library(name):
+    """timm or torchvision. scripts/environment.sh installs them apart, since torchvision pins its own PyTorch."""
+    if importlib.util.find_spec("torchvision") is None:
+        sys.path.append(str(Path(sys.prefix, "vision")))
+        # Its compiled ops do not load beside another PyTorch, and importing it asks for these two.
+        for op in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{op}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+    return importlib.import_module(name)
