@@ -29,6 +29,7 @@ class Case(NamedTuple):
     needs_grad: bool = True
     dtypes: tuple[str, ...] = ("bfloat16", "float32")
     swept: bool = False
+    outputs: int | None = None  # the result's width, if that is not the input's
 
 
 def rows(count, randn, width=4096):
@@ -127,6 +128,25 @@ def fused_cases(width):
         yield case("LayerNorm with no gradient", "rrcc", add_norm, (1.55, None), our_norm, **options)
 
 
+def linear_case(rank):
+    """The weight is scaled so that the output has the input's size."""
+
+    def make(count, randn):
+        (input,) = rows(count, randn)
+        return [input, randn(rank, input.shape[-1]) / math.sqrt(input.shape[-1])]
+
+    return Case(
+        f"dropout, Linear of rank {rank}",
+        make,
+        lambda input, weight, drop=dropout: F.linear(drop(input), weight),
+        (1.05, 1.6) if rank == 16 else (None, None),
+        functools.partial(functional.dropout_linear, p=P),
+        dtypes=("bfloat16",),
+        swept=rank == 16,
+        outputs=rank,
+    )
+
+
 channels_last = functools.partial(maps, channels_last=True)
 explicit_dropout = functools.partial(functional.dropout, p=P)
 with_mask = {"targets": (1.03, 1.03), "stores_mask": True, "swept": True}
@@ -153,6 +173,7 @@ CASES = {
         Case("explicit, last-dimension shard", rows, dropout, (1.1, 1.1), lambda x, key=None: last_shard(x)),
         Case("drop_path", maps, drop_path, (1.1, 1.1), functools.partial(functional.drop_path, p=P), shared_from=1),
         *(case for width in (4096, 768, 1024, 5120, 8192) for case in fused_cases(width)),
+        *map(linear_case, (16, 64, 128)),
     )
 }
 

@@ -26,7 +26,8 @@ class Trial:
         self.case: Case = CASES[job.case]
         randn = functools.partial(torch.randn, dtype=getattr(torch, job.dtype), device="cuda")
         self.arguments = [each.requires_grad_(self.case.needs_grad) for each in self.case.make(job.count, randn)]
-        self.grad = torch.randn_like(self.arguments[0])
+        input = self.arguments[0]
+        self.grad = randn(len(input), self.case.outputs) if self.case.outputs else torch.randn_like(input)
         # Enough calls to hide the synchronisation, and few enough for in-place inputs to fit.
         self.calls = min(max(2**30 // job.count, 2), 100)
 
@@ -104,7 +105,8 @@ def warm_up(job: Job) -> None:
 
 def measure(job: Job) -> list[dict]:
     trial = Trial(job)
-    source, copy = trial.grad, torch.empty_like(trial.grad)
+    source = trial.arguments[0].detach() if trial.case.outputs else trial.grad
+    copy = torch.empty_like(source)
     copy_time = functools.partial(timing.device_time, lambda: lambda: copy.copy_(source), min(trial.calls, 10))
     stock, rows, copies = trial.results(trial.case.stock), [], []
     walls = {}

@@ -8,7 +8,7 @@ import torch
 
 from benchmark.cases import CASES
 from benchmark.contenders import OURS, STOCK
-from benchmark.steps import STOCK_AGAIN
+from benchmark.steps import FUSE, FUSE_TARGETS, STOCK_AGAIN
 
 DIRECTIONS = ("forward", "backward")
 
@@ -87,11 +87,15 @@ def step_table(rows: list[dict]) -> str:
         ]
         for variant, row in group.items():
             ratios = [f"{row[each] / stock[each]:.3f}" for each in ("step_ms", "peak_bytes")]
+            targets = FUSE_TARGETS.get(name, ()) if variant == FUSE else ()
+            is_missed = any(float(found) > target for found, target in zip(ratios, targets, strict=False))
+            target = " / ".join(f"{each:.2f}" for each in targets) + " (missed)" * is_missed
             served = f"{row['served']} of {row['served'] + row['handed_back']}" if "served" in row else ""
             is_equal = {True: "yes", False: "no", None: ""}[row.get("equals_stock")]
-            lines.append([*heading, variant, *ratios, served, is_equal])
+            lines.append([*heading, variant, *ratios, target, served, is_equal])
             heading = [""] * len(heading)
-    return _table(["Workload", "Stock", "Stock again", "Variant", "Time", "Peak", "Served", "Stock's loss"], lines)
+    header = ["Workload", "Stock", "Stock again", "Variant", "Time", "Peak", "Target", "Served", "Stock's loss"]
+    return _table(header, lines)
 
 
 def _against(found: float, target: float | None, digits: int) -> list[str]:

@@ -308,7 +308,7 @@ def dropout_linear(
         training = forcing.training_for(p, training)
     arguments.check_floating("input", input)
     arguments.check_probability(p)
-    dtype, is_dropping = autocast_type(input) or input.dtype, training and p != 0
+    dtype, is_dropping = autocast_type(input, input.device.type) or input.dtype, training and p != 0
     if is_dropping and not torch.compiler.is_compiling():
         output = DIRECT_DROPOUT_LINEAR(key, generator, input, p, True, weight, bias, dtype, uses_tf32(dtype))
         if output is not None:

@@ -246,8 +246,13 @@ def test_a_dropped_infinity_gives_nan(case):
     assert outputs[0].isnan().any() and outputs[0].isinf().any()
 
 
+class Marked(torch.Tensor):
+    pass
+
+
 UNFIT = {
     "broadcast": (lambda x, r: (x, r[:1]), "shape"),
+    "a subclass": (lambda x, r: (x, r.as_subclass(Marked)), "not plain"),
     "a number": (lambda x, r: (x, 1.5), "shape"),
     "fp64 residual": (lambda x, r: (x, r.double()), "float64"),
     "empty": (lambda x, r: (x[:0], r[:0]), "nothing to draw"),

@@ -350,7 +350,13 @@ def test_children_count_by_what_they_compute():
         def forward(self, input):
             return super().forward(input) + 1
 
+    class ShapelessNorm(nn.Module):
+        def forward(self, input):
+            return F.layer_norm(input, input.shape)
+
     model = seeded(Bert)
+    model.norm = ShapelessNorm()
+    assert patterns_run(assert_faithful(model, *inputs())) == {RESIDUAL}
     model.dropout, model.norm = OwnDropout(), seeded(ShiftedNorm, 16)
     assert patterns_run(assert_faithful(model, *inputs())) == {RESIDUAL}
 

@@ -49,3 +49,12 @@ def test_the_recording_script_reproduces_both_recordings():
         pytest.skip("recorded with another PyTorch or GPU")
     assert output_of(ROOT / "scripts/record_stock.py", "--like", golden).splitlines() == [header, *cases]
     assert output_of(ROOT / "scripts/record_stock.py") == probes.RECORDED.read_text()
+
+
+@pytest.mark.once
+def test_the_lora_example_trains_through_trainer_with_and_without_fuse():
+    sizes = ["--from-config=32", "--layers=1", "--steps=4", "--batch=2", "--length=16"]
+    output = output_of(ROOT / "examples/finetune_lora.py", *sizes)
+    assert "7 modules are fused, and 28 of their 28 calls ran fused." in output
+    curves = [list(map(float, pair)) for pair in re.findall(r"loss at step \d+ +(\S+) +(\S+)", output)]
+    assert len(curves) == 4 and all(fused == pytest.approx(stock, rel=0.01) for stock, fused in curves)

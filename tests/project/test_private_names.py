@@ -84,6 +84,24 @@ def test_a_checkpoint_shows_its_frame():
     assert torch_private.checkpoint_frame() == (None, False)
 
 
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_each_kind_of_hook_shows(kind):
+    module, everywhere = torch.nn.Tanh(), torch.nn.modules.module
+    for register in getattr(module, f"register_{kind}_hook"), getattr(everywhere, f"register_module_{kind}_hook"):
+        assert torch_private.is_only_forward(module)
+        with register(print):
+            assert not torch_private.is_only_forward(module)
+    module.compile()
+    assert not torch_private.is_only_forward(module) and hasattr(module, torch_private.REPLICATE)
+
+
+def test_function_modes_show_except_the_default_device():
+    with torch.device("cpu"):
+        assert not torch_private.has_function_mode()
+        with torch.overrides.BaseTorchFunctionMode():
+            assert torch_private.has_function_mode()
+
+
 def test_ops_that_save_their_result_are_known():
     input = leaf(8)
     assert [torch_private.producer_saves(each) for each in (input.softmax(0), input.relu(), input + 1, input)] == [

@@ -1,6 +1,5 @@
 """What answers in an op's place: a Python kernel, and over it the native one if that is in use."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,18 +21,14 @@ from gems_dropout.runtime.prepared import Prepared, prepare
 from gems_dropout.runtime.targets import is_capturing
 from gems_dropout.runtime.torch_private import hidden_from_dynamo
 
-_set_python_wish = functools.partial(setattr, caller, "wants_stock")
-
 
 def _throughout(stock: Callable[..., Any], keyset: Any, arguments: tuple) -> Any:
-    # Without the native overrides, the flag alone spares a small call two Python frames.
-    set_wish = _set_python_wish if loading.module is None else want_stock
     try:
-        set_wish(True)
+        want_stock(True)
         with generator_lock:
             return stock(keyset, *arguments)
     finally:
-        set_wish(False)
+        want_stock(False)
 
 
 def _to_stock(route: Route, stock: Callable[..., Any], keyset: Any, arguments: tuple) -> Any:
@@ -52,8 +47,7 @@ class Override:
         self._decider = decider_for(op, 0)
         self._recorders: tuple[Recorder, ...] = ()
         self._stock_calls = counters[op.name].stock_calls
-        self._small_calls = self._stock_calls[reasons.SMALL]
-        self._registration = Registration(op, self._kernel)
+        self._registration = Registration(op, self._kernel_over)
         self.places = self._registration.names
         self._native: Any = None
 
@@ -112,17 +106,31 @@ class Override:
         for recorder in self._recorders:
             recorder.log(self.op.name)
 
-    @hidden_from_dynamo
-    def _kernel(self, stock: Callable[..., Any], keyset: Any, *arguments: Any) -> Any:
-        if caller.wants_stock or not self.is_on:
-            return stock(keyset, *arguments)
-        op, decider = self.op, self._decider
-        # The decider would say the same of small calls and of the identity, but asking costs as much as they do.
-        is_unchanged = is_identity(op, arguments)
-        if not is_unchanged and decider.min_elements and is_small(op, decider.min_elements, arguments):
-            self._small_calls.value += 1
-            return _throughout(stock, keyset, arguments)
-        input, signature = arguments[0], None
+    def _kernel_over(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        """The decider would say the same of small calls and of the identity, but asking costs as much as they do."""
+        op, small_calls = self.op, self._stock_calls[reasons.SMALL]
+
+        @hidden_from_dynamo
+        def kernel(keyset: Any, *arguments: Any) -> Any:
+            if caller.wants_stock or not self.is_on:
+                return stock(keyset, *arguments)
+            is_unchanged, least = is_identity(op, arguments), self._decider.min_elements
+            if is_unchanged or not (least and is_small(op, least, arguments)):
+                return self._answer(stock, keyset, arguments, is_unchanged)
+            small_calls.value += 1
+            if self._native:
+                return _throughout(stock, keyset, arguments)
+            try:  # The same without its three frames, since this is most of the Python replayer's calls.
+                caller.wants_stock = True
+                with generator_lock:
+                    return stock(keyset, *arguments)
+            finally:
+                caller.wants_stock = False
+
+        return kernel
+
+    def _answer(self, stock: Callable[..., Any], keyset: Any, arguments: tuple, is_unchanged: bool) -> Any:
+        op, decider, input, signature = self.op, self._decider, arguments[0], None
         if torch_private.is_plain_call(keyset, input):
             if is_unchanged:
                 self._stock_calls[reasons.NOTHING_TO_DRAW].value += 1

@@ -31,19 +31,19 @@ def _stock_kernel(name: str, key: str) -> Callable[..., Any]:
 
 
 class Registration:
-    """Registers `kernel(stock, keyset, *arguments)` at each of the op's keys."""
+    """Registers `kernel_over(stock)`, a function of `(keyset, *arguments)`, at each of the op's keys."""
 
-    def __init__(self, op: Op, kernel: Callable[..., Any]) -> None:
+    def __init__(self, op: Op, kernel_over: Callable[..., Any]) -> None:
         key = target.device_type.upper()
         # A composite op overridden at the backend key alone loses its gradient, so that key comes last and goes first.
         self.keys = ("Autograd" + key, key) if op.is_composite else (key,)
         self.names = frozenset(torch_private.override_name(op.name, key) for key in self.keys)
         self.is_registered = False
-        self._op, self._kernel = op.name, kernel
+        self._op, self._kernel_over = op.name, kernel_over
 
     @functools.cached_property
     def _kernels(self) -> dict[str, Callable[..., Any]]:
-        return {key: functools.partial(self._kernel, _stock_kernel(self._op, key)) for key in self.keys}
+        return {key: self._kernel_over(_stock_kernel(self._op, key)) for key in self.keys}
 
     @functools.cached_property
     def _libraries(self) -> dict[str, torch.library.Library]:

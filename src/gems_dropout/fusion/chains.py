@@ -3,39 +3,41 @@
 Each call is judged by what it is at that moment. Where no kernel fits, the calls are made as they were written.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from gems_dropout.fusion.patterns.pattern import Around, Pattern
+from gems_dropout.fusion.patterns.pattern import Around, Bias, Pattern
 from gems_dropout.fusion.records import NOT_DROPPING, records
 from gems_dropout.fusion.steps import Add, Dropout, Linear, Step, step_of
 from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.targets import target
+from gems_dropout.runtime.torch_private import PLAIN_CLASSES
 
 NOT_PLAIN = f"its tensors are not plain {target.device_type} tensors, or a mode or transform is active"
 
 
-class Link:
-    """`function(*arguments, **keywords)`, not yet called. The argument at `position` may be another link."""
+class Link(tuple):
+    """A call that is not yet made: `(position, function, arguments, keywords)`.
 
-    __slots__ = ("function", "input", "keywords", "others", "position")
+    The argument at `position` is its input, and may be another link. A plain tuple is the quickest to make.
+    """
 
-    def __init__(self, position: int, function: Any, /, *arguments: Any, **keywords: Any) -> None:
-        self.position, self.function, self.keywords = position, function, keywords
-        self.input, self.others = arguments[position], arguments[:position] + arguments[position + 1 :]
+    __slots__ = ()
 
     def call(self, input: Any) -> Any:
-        return self.function(*self.others[: self.position], input, *self.others[self.position :], **self.keywords)
+        position, function, arguments, keywords = self
+        return function(*arguments[:position], input, *arguments[position + 1 :], **keywords)
 
     def step(self) -> Step | str:
-        step = step_of(self.function, self.others, self.keywords)
-        if not self.position:
-            return step
-        is_sum = type(step) is Add and not step.inplace
-        return Add(self.others[0], is_residual_first=True) if is_sum else "a function has been replaced"
+        position, function, arguments, keywords = self
+        if not position:
+            return step_of(function, arguments[1:], keywords)
+        is_sum = function in (operator.add, torch.add) and len(arguments) == 2 and not keywords
+        return Add(arguments[0], is_residual_first=True) if is_sum else "a function has been replaced"
 
 
 class Match(NamedTuple):
@@ -53,7 +55,7 @@ def reason_against_steps(steps: Sequence[Any], kinds: tuple[type, ...]) -> str |
     if tuple(map(type, steps)) != kinds:
         return next((step for step in steps if type(step) is str), "its children have changed: call fuse() again")
     p, training, inplace = steps[kinds.index(Dropout)]
-    if not isinstance(p, float | int) or type(training) is not bool:
+    if not isinstance(p, (float, int)) or type(training) is not bool:
         return "its dropout's p is no number, or its training no bool"
     if p == 0 or not training:
         return NOT_DROPPING
@@ -62,44 +64,47 @@ def reason_against_steps(steps: Sequence[Any], kinds: tuple[type, ...]) -> str |
     return None if 0 < p < 1 else "its dropout's p is not between 0 and 1"
 
 
-def _through_linear(link: Link, input: torch.Tensor) -> tuple[Any, Any, bool]:
-    """The result of the call before a pattern, its bias if the kernel is to sum that gradient, and if it was bare."""
-    step = link.step()
-    if type(step) is not Linear or type(step.weight) not in torch_private.PLAIN_CLASSES:
-        return link.call(input), None, False
-    weight, bias = step
-    is_summed = type(bias) is torch.nn.Parameter and bias.requires_grad and bias.shape == weight.shape[:1]
-    if is_summed and torch.is_grad_enabled():
-        return F.linear(input, weight, bias.detach()), bias, True
-    return F.linear(input, weight, bias), None, True
+def _is_foldable(bias: Any, input: torch.Tensor, weight: torch.Tensor, steps: list[Any]) -> bool:
+    """A residual of another shape is sure to be refused, and the Linear would then run twice."""
+    if type(bias) is not torch.nn.Parameter or bias.shape != weight.shape[:1]:
+        return False
+    residual = steps[1].residual if type(steps[1]) is Add else None
+    return residual is None or getattr(residual, "shape", None) == (*input.shape[:-1], len(bias))
 
 
 def _attempt(match: Match, input: Any, links: list[Link]) -> tuple[Any, list[Link], str | None]:
     """How far it got, the links that are left, and why."""
-    pattern, bias, is_bare = match.pattern, None, False
+    pattern, made, bias, is_bare = match.pattern, input, None, False
+    own_links = links[-len(pattern.kinds) :]
     if reason := reason_against(input):
         return input, links, reason
-    own_links = links[-len(pattern.kinds) :]
     steps: list[Any] = [link.step() for link in own_links]
     if reason := reason_against_steps(steps, pattern.kinds):
         return input, links, reason
     if len(links) > len(own_links):
-        input, bias, is_bare = _through_linear(links[0], input)
-    result = None
-    if type(input) in torch_private.PLAIN_CLASSES:
-        result = pattern.run(input, Around(bias, is_bare, match.owns_output), *steps)
+        linear: Any = links[0].step()
+        is_bare = type(linear) is Linear and type(linear.weight) in PLAIN_CLASSES
+        if not is_bare:
+            made = links[0].call(input)
+        elif not _is_foldable(linear.bias, input, linear.weight, steps):
+            made = F.linear(input, *linear)
+        else:
+            bias = linear.bias
+            made = F.linear(input, linear.weight, None if pattern.bias is Bias.ADDED else bias.detach())
+    result = (
+        pattern.run(made, Around(bias, is_bare, match.owns_output), *steps) if type(made) in PLAIN_CLASSES else None
+    )
     if type(result) is torch.Tensor:
         return result, [], None
-    if bias is not None:
-        input = input + -(bias.detach() - bias).to(input.dtype)  # Adding -0 changes no bit, but gives a gradient.
-    return input, own_links, result or NOT_PLAIN
+    return (made, own_links, result or NOT_PLAIN) if bias is None else (input, links, result or NOT_PLAIN)
 
 
-def finish(match: Match, module: torch.nn.Module, last: Link) -> Any:
-    links = [last]
-    while type(links[0].input) is Link:
-        links.insert(0, links[0].input)
-    value = links[0].input
+def finish(match: Match, module: torch.nn.Module, value: Any) -> Any:
+    """The result of a link, and of those before it."""
+    links: list[Link] = []
+    while type(value) is Link:
+        links.insert(0, value)
+        value = value[2][value[0]]
     if not torch.compiler.is_compiling():
         value, links, reason = _attempt(match, value, links)
         records[module].note(reason)

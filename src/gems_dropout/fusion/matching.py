@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gems_dropout.fusion.patterns import PATTERNS
-from gems_dropout.fusion.patterns.pattern import Pattern
+from gems_dropout.fusion.patterns.pattern import Bias, Pattern
 from gems_dropout.fusion.steps import Dropout, Linear
 
 NO_PATTERN = "no pattern fits what comes before and after its dropout"
@@ -23,7 +23,7 @@ def best_match(
         own = steps[max(start, 0) : stop]
         if start < 0 or tuple(map(type, own)) != pattern.kinds or not pattern.fits(*own):
             continue
-        if pattern.sums_bias and start and type(steps[start - 1]) is Linear:
+        if pattern.bias is not Bias.IGNORED and start and type(steps[start - 1]) is Linear:
             return pattern, range(start - 1, stop)
         if not (pattern.saves_input and is_changed_later(start)):
             return pattern, range(start, stop)

@@ -131,8 +131,9 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.AugAssign):
             given[0] = ast.Name(ast.unparse(node.target), ast.Load())
         function = self._named(_callee(node)) if _callee(node) else node.func
-        position = ast.Constant(self._chains.links[node].position)
-        return ast.Call(self._named(Link), [position, function, *given], getattr(node, "keywords", []))
+        parts = source.call_as_data(function, given, getattr(node, "keywords", []))
+        link = ast.Tuple([ast.Constant(self._chains.links[node].position), *parts], ast.Load())
+        return ast.Call(self._named(Link), [link], [])
 
     def visit(self, node: Any) -> Any:
         changed: Any = self.generic_visit(node)

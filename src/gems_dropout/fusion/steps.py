@@ -91,7 +91,7 @@ def _is_plain_read(node: ast.AST, owner: type, module: str, input: str) -> bool:
         return isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and node.id != input)
     if isinstance(node.value, ast.Name) and node.value.id == module:
         return not isinstance(getattr(owner, node.attr, None), property)
-    return not isinstance(node.value, ast.Attribute) or ast.unparse(node).partition(".")[0] not in (module, input)
+    return _is_plain_read(node.value, owner, module, input) and not ast.unparse(node).startswith(f"{module}.")
 
 
 @functools.lru_cache(maxsize=MAX_CLASSES)
@@ -108,10 +108,9 @@ def _call_reader(owner: type, forward: Any, call: Any) -> Callable[[Any], tuple]
         case [ast.Return(ast.Name(input))] if input == names[1]:
             return lambda module: (_identity, (), {})
         case [ast.Return(ast.Call(function, [ast.Name(input), *rest], keywords)) as statement] if input == names[1]:
-            given = [each.value for each in keywords]
-            if all(_is_plain_read(each, owner, *names) for each in (function, *rest, *given)):
-                keys: list = [each.arg and ast.Constant(each.arg) for each in keywords]
-                statement.value = ast.Tuple([function, ast.Tuple(rest, ast.Load()), ast.Dict(keys, given)], ast.Load())
+            read = [function, *rest, *[each.value for each in keywords]]
+            if all(_is_plain_read(each, owner, *names) for each in read):
+                statement.value = ast.Tuple(source.call_as_data(function, rest, keywords), ast.Load())
                 del tree.args.args[1]
                 tree.args.defaults.clear()
                 return source.function_from(forward, tree, {})
@@ -120,17 +119,19 @@ def _call_reader(owner: type, forward: Any, call: Any) -> Callable[[Any], tuple]
 
 def step_of(function: Any, arguments: Sequence = (), keywords: Any = None, *, heeds_hooks: bool = True) -> Step | str:
     """What `function(input, *arguments, **keywords)` would do now, or why it has to be called as it is."""
-    if isinstance(function, torch.nn.Module) and not (arguments or keywords):
-        owner: Any = type(function)
-        if heeds_hooks and ("forward" in vars(function) or not torch_private.is_only_forward(function)):
+    owner: Any = None
+    while isinstance(function, torch.nn.Module) and not (arguments or keywords):
+        owner = type(function)
+        if heeds_hooks and ("forward" in function.__dict__ or not torch_private.is_only_forward(function)):
             return f"a {owner.__name__} is hooked, wrapped or compiled"
         read = _call_reader(owner, owner.forward, owner.__call__)
-        step = step_of(*read(function), heeds_hooks=heeds_hooks) if read else ""
-        return f"no kernel does what a {owner.__name__} does" if type(step) is str else step
+        function, arguments, keywords = read(function) if read else (None, (), None)
     if type(function) is functools.partial and not function.args:
         function, keywords = function.func, function.keywords | (keywords or {})
     try:
         found = _STEPS[function](*arguments, **keywords) if keywords else _STEPS[function](*arguments)
     except (KeyError, TypeError):
         found = None
-    return f"no kernel does what {getattr(function, '__name__', 'a callable')} does" if found is None else found
+    return (
+        f"no kernel does what {getattr(owner or function, '__name__', 'a callable')} does" if found is None else found
+    )

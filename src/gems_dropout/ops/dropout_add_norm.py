@@ -18,7 +18,6 @@ LEAST_TILE = 4096
 ELEMENTS_PER_THREAD = 32
 BACKWARD_WARPS = 8  # per multiprocessor
 PREFETCHED_TILES = 2
-REGISTERS = None
 
 
 class Parameters(NamedTuple):
@@ -77,7 +76,7 @@ def forward(
     constants = constant(centred), constant(shrinks and total_dtype == torch.float16)
     arguments = (*tensors, mask.state, mask.scale, eps, rows, *geometry, *constants)
     # Left to fuse products itself, the compiler would round the row sums by where the key comes from.
-    draft.launches.append(Launch(dropout_add_norm_kernel, rows.grid, arguments, warps, max_registers=REGISTERS))
+    draft.launches.append(Launch(dropout_add_norm_kernel, rows.grid, arguments, warps))
     return output, total, moments
 
 

@@ -20,13 +20,19 @@ SUM_TILE = (16, 256)
 class Tiling(NamedTuple):
     rows: int
     columns: int
-    warps: int = 4
-    stages: int = 3
+    stages: int
     programs: int = 0  # per multiprocessor, where they sum the weight's gradient
+    warps: int = 4
 
 
-FORWARD = Tiling(16, 256)
-BACKWARD = Tiling(32, 128, programs=4)
+# By the most bytes in a column of the weight's tile, which a program holds in registers.
+FORWARD = {128: Tiling(32, 128, stages=3), 256: Tiling(32, 64, stages=3), 1024: Tiling(32, 32, stages=3)}
+BACKWARD = {
+    32: Tiling(32, 128, stages=2, programs=6),
+    128: Tiling(64, 64, stages=2, programs=8),
+    1024: Tiling(32, 32, stages=2, programs=8),
+}
+WIDEST_TILE = 128
 
 
 class Precision(NamedTuple):
@@ -46,10 +52,12 @@ def _product(weight: TensorSpec, precision: Precision) -> Product:
     )
 
 
-def _fitted(tiling: Tiling, product: Product, precision: Precision) -> Tiling:
-    """Narrower for a high rank or a wide dtype, so that the weight's tile keeps its size."""
-    growth = product.block.value // LEAST_BLOCK * precision.dtype.itemsize // 2
-    return tiling._replace(columns=max(tiling.columns // growth, 2 * LEAST_BLOCK))
+def _tiling(tilings: dict[int, Tiling], draft: Draft, product: Product, precision: Precision) -> Tiling:
+    column_bytes = product.block.value * precision.dtype.itemsize
+    tiling = next(each for most, each in tilings.items() if column_bytes <= most)
+    # The tensors may be wider than the factors. A third of the shared memory is left for those.
+    stage_bytes = tiling.columns * (2 * tiling.rows + product.block.value) * arithmetic_type(precision.dtype).itemsize
+    return tiling._replace(stages=min(tiling.stages, 1 + draft.chip.shared_memory_bytes * 2 // 3 // stage_bytes))
 
 
 def _split(draft: Draft, mask: RowMask, tiling: Tiling, weight: TensorSpec, *tensors: Spec) -> Rows:
@@ -71,14 +79,14 @@ def _split(draft: Draft, mask: RowMask, tiling: Tiling, weight: TensorSpec, *ten
 def _reach(input: TensorSpec, weight: TensorSpec, programs: int) -> int:
     """A bound on the offsets into the output, the weight and the partial sums."""
     rank, width = weight.shape
-    return max(input.numel // width * rank, weight.numel + programs * rank * BACKWARD.columns)
+    return max(input.numel // width * rank, weight.numel + programs * rank * WIDEST_TILE)
 
 
 def forward(
     draft: Draft, mask: RowMask, input: TensorSpec, weight: TensorSpec, bias: Spec, precision: Precision
 ) -> TensorSpec:
     product = _product(weight, precision)
-    tiling = _fitted(FORWARD, product, precision)
+    tiling = _tiling(FORWARD, draft, product, precision)
     rows = _split(draft, mask, tiling, weight, input)
     check_sizes(product.rank, bias)
     # Here a program's passes run along its rows.
@@ -110,7 +118,7 @@ def backward(
     product, shape = _product(weight, precision), (*grad.shape[:-1], weight.shape[-1])
     if grad.shape[-1] != product.rank:
         raise RuntimeError(f"a fused kernel needs a gradient {product.rank} wide, but got {tuple(grad.shape)}")
-    tiling = _fitted(BACKWARD, product, precision)
+    tiling = _tiling(BACKWARD, draft, product, precision)
     whole = TensorSpec(-1, input.dtype if input else input_dtype or grad.dtype, shape, row_major(shape))
     rows = _split(draft, mask, tiling, weight, whole, input, addend, grad._replace(shape=shape))
     positions, _, *layouts = row_geometry(mask, whole, input, addend)

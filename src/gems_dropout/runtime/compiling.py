@@ -71,7 +71,7 @@ def _flatten(parts: tuple, variant: list, values: list, patches: list) -> None:
 
 
 def parameters_of(launch: Launch) -> Parameters:
-    variant = [id(launch.kernel), launch.warps, launch.fuse_products, launch.max_registers]
+    variant = [id(launch.kernel), launch.warps, launch.fuse_products]
     values: list[int | float] = []
     patches: list[tuple[int, int]] = []
     _flatten(launch.arguments, variant, values, patches)
@@ -109,5 +109,5 @@ def compile_kernel(launch: Launch, gpu: Any = None) -> Any:
         return "i32" if part < 2**31 else "i64"
 
     signature = dict(zip(launch.kernel.arg_names, type_of(launch.arguments, ()), strict=True))
-    options = {"num_warps": launch.warps, "enable_fp_fusion": launch.fuse_products, "maxnreg": launch.max_registers}
+    options = {"num_warps": launch.warps, "enable_fp_fusion": launch.fuse_products}
     return triton.compile(ASTSource(launch.kernel, signature, constants, attributes), target=gpu, options=options)

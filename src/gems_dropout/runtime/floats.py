@@ -16,9 +16,8 @@ def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def autocast_type(input: torch.Tensor) -> torch.dtype | None:
-    """The dtype to which autocast would cast this input of a matrix product now."""
-    kind = input.device.type
+def autocast_type(input: torch.Tensor, kind: str = target.device_type) -> torch.dtype | None:
+    """The dtype to which autocast would cast this input of a matrix product now, on that `kind` of device."""
     is_cast = kind != "meta" and torch.is_autocast_enabled(kind) and input.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if is_cast else None
 

@@ -84,7 +84,6 @@ class Launch(NamedTuple):
     arguments: tuple
     warps: int = 4
     fuse_products: bool = False  # Fusing a product into a sum skips a rounding, which the bit-exact kernels need.
-    max_registers: int | None = None  # of a thread, on NVIDIA's GPUs
 
 
 class Counter(ctypes.c_int64):

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from gems_dropout.explicit.operands import cast
 from gems_dropout.fusion.adapters.guard import check_unchanged
 from gems_dropout.fusion.chains import NOT_PLAIN, reason_against, reason_against_steps
 from gems_dropout.fusion.patterns.linear import LINEAR, drop_into
 from gems_dropout.fusion.records import Fusion, records
 from gems_dropout.fusion.steps import Dropout, Identity, Linear, step_of
+from gems_dropout.runtime.floats import autocast_type
 from gems_dropout.runtime.torch_private import PLAIN_CLASSES
 
 CLASS = "peft.tuners.lora.layer.Linear"
@@ -40,14 +42,12 @@ def _bare_linear(module: torch.nn.Module) -> Linear | None:
     return step if type(step) is Linear and type(step.weight) in PLAIN_CLASSES else None
 
 
-def _factors(result: Any, hidden: torch.Tensor, up: torch.nn.Module, scaling: Any) -> tuple | None:
+def _factors(hidden: torch.Tensor, up: torch.nn.Module, scaling: Any) -> tuple | None:
     """The update's two matrices, if one `addmm` can do its product, its scaling and the sum."""
     linear = _bare_linear(up)
-    if not linear or linear.bias is not None or type(scaling) not in (float, int) or type(result) is not torch.Tensor:
+    if not linear or linear.bias is not None or type(scaling) not in (float, int):
         return None
-    if result.dtype != hidden.dtype or not result.is_contiguous():
-        return None
-    return hidden.view(-1, hidden.shape[-1]), linear.weight.to(hidden.dtype).t()
+    return hidden.view(-1, hidden.shape[-1]), cast(linear.weight, hidden.dtype).t()
 
 
 def _over_bare_base(base: Linear, x: Any, drop: Callable[..., Any], up: Any, scaling: Any) -> Outcome:
@@ -56,12 +56,24 @@ def _over_bare_base(base: Linear, x: Any, drop: Callable[..., Any], up: Any, sca
     hidden = drop(alias=alias)
     if type(hidden) is not torch.Tensor:
         return None, hidden or NOT_PLAIN
-    # As a matrix, because changing a view in place would cost a copy in backward.
-    result = F.linear((x if alias is None else alias).reshape(-1, x.shape[-1]), *base)
-    shape = (*x.shape[:-1], result.shape[-1])
-    if factors := _factors(result, hidden, up, scaling):
-        return result.addmm_(*factors, alpha=scaling).view(shape), None
-    return (result.view(shape) + up(hidden) * scaling).to(result.dtype), None
+    x, dtype = x if alias is None else alias, hidden.dtype
+    is_alike = autocast_type(x) or all(each is None or each.dtype == dtype for each in (x, *base))
+    factors = _factors(hidden, up, scaling) if is_alike else None
+    if factors is None:
+        result = F.linear(x, *base)
+        return (result + up(hidden) * scaling).to(result.dtype), None
+    # The update comes first, since the large product hides the reading of it.
+    if base.bias is None:
+        result = torch.addmm(hidden.new_empty(()), *factors, beta=0, alpha=scaling)
+    else:
+        result = torch.addmm(cast(base.bias, dtype), *factors, alpha=scaling)
+    result.addmm_(cast(x, dtype).reshape(-1, x.shape[-1]), cast(base.weight, dtype).t())
+    return result.view(*x.shape[:-1], -1), None
+
+
+def _is_summable(result: Any, hidden: torch.Tensor) -> bool:
+    is_alike = type(result) is torch.Tensor and (result.dtype, result.shape[:-1]) == (hidden.dtype, hidden.shape[:-1])
+    return is_alike and result.is_contiguous()
 
 
 def _attempt(layer: Any, x: Any) -> Outcome:
@@ -84,7 +96,7 @@ def _attempt(layer: Any, x: Any) -> Outcome:
     hidden = drop()
     if type(hidden) is not torch.Tensor:
         hidden, reason = down(dropout(x.to(dtype))), hidden or NOT_PLAIN
-    elif factors := _factors(result, hidden, up, scaling):
+    elif _is_summable(result, hidden) and (factors := _factors(hidden, up, scaling)):
         return torch.addmm(result.view(-1, result.shape[-1]), *factors, alpha=scaling).view(result.shape), None
     return (result + up(hidden) * scaling).to(result.dtype), reason
 

@@ -21,7 +21,7 @@ def _forward(length: int, linked: set[int], ends: dict[int, Match], self: torch.
         records[self].note("its children have changed: call fuse() again")
         return torch.nn.Sequential.forward(self, input)
     for at, child in enumerate(children):
-        input = Link(0, child, input) if at in linked else child(input)
+        input = Link((0, child, (input,), {})) if at in linked else child(input)
         if at in ends:
             input = finish(ends[at], self, input)
     return input

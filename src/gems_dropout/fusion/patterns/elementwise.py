@@ -36,7 +36,7 @@ def plan_elementwise(
     activation: str = "",
     saves_output: bool = False,
 ) -> Plan:
-    """For input, bias and residual. The bias only gets its gradient: see `Around`."""
+    """For input, bias and residual. The bias only gets its gradient: see `Bias.SUMMED`."""
     draft, (input, bias, residual), inputs = planning.draft, operands, needing_grad(*operands)
     stock = planning.draw(dropped, is_needed_again=any(inputs) and not saves_output)
     mask, rows, residual_rows = _in_order(memory_order(output_strides), stock.rows, input, residual)

@@ -7,7 +7,7 @@ import torch
 from gems_dropout.explicit.direct.dropout_linear import plan_differentiable
 from gems_dropout.explicit.dropout_linear import plain_gradients
 from gems_dropout.explicit.rows import column_sums, wide_sum
-from gems_dropout.fusion.patterns.pattern import Around, Pattern
+from gems_dropout.fusion.patterns.pattern import Around, Bias, Pattern
 from gems_dropout.fusion.planning import Planning, Unfit, fused_kernel
 from gems_dropout.fusion.steps import Dropout, Linear
 from gems_dropout.ops.dropout_linear import MAX_RANK, Precision
@@ -68,4 +68,4 @@ def _is_narrow(dropout: Dropout, linear: Linear) -> bool:
     return isinstance(weight, torch.Tensor) and not torch.nn.parameter.is_lazy(weight) and len(weight) <= MAX_RANK
 
 
-LINEAR = Pattern("dropout, linear", (Dropout, Linear), _run, _is_narrow, sums_bias=False, saves_input=True)
+LINEAR = Pattern("dropout, linear", (Dropout, Linear), _run, _is_narrow, Bias.IGNORED, saves_input=True)

@@ -1,6 +1,7 @@
 """`norm(dropout(input) + residual)`."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from gems_dropout.explicit.direct.dropout_add_norm import plan_backward
 from gems_dropout.explicit.norm_backward import Gradients
 from gems_dropout.explicit.rows import column_sums, wide_sum
-from gems_dropout.fusion.patterns.pattern import Around, Pattern
+from gems_dropout.fusion.patterns.pattern import Around, Bias, Pattern
 from gems_dropout.fusion.patterns.residual import sum_strides
 from gems_dropout.fusion.planning import Planning, Unfit, fused_kernel
 from gems_dropout.fusion.steps import Add, Dropout, Norm
@@ -49,6 +50,8 @@ def _check(input: TensorSpec, add: Add, norm: Norm) -> None:
 def _plan(planning: Planning, input: TensorSpec, input_bias: Spec, ones: Any, autocast: Any, *fields: Any) -> Plan:
     draft, add, norm = planning.draft, Add(*fields[:3]), Norm(*fields[3:])
     _check(input, add, norm)
+    if not are_packed(input_bias):
+        raise Unfit("its Linear's bias is not packed")
     total_dtype, weight = output_dtype(input, add.residual), norm.weight or ones
     dtypes = total_dtype, *[each and each.dtype for each in (norm.weight, norm.bias)]
     dtype = _stocks_dtype(planning.device, norm.centred, autocast, *dtypes)
@@ -62,7 +65,7 @@ def _plan(planning: Planning, input: TensorSpec, input_bias: Spec, ones: Any, au
         stock.rows,
         input,
         add.residual,
-        planners.Parameters(weight, norm.bias, input_bias=None),
+        planners.Parameters(weight, norm.bias, input_bias),
         eps=eps,
         centred=norm.centred,
         output_dtype=dtype,
@@ -102,7 +105,7 @@ _kernel = fused_kernel("dropout, residual, norm", _plan)
 
 def _run(input: torch.Tensor, around: Around, dropout: Dropout, add: Add, norm: Norm) -> Any:
     ones = input.new_ones(input.shape[-1:]) if norm.weight is None else None
-    shape = tuple(norm.shape) if isinstance(norm.shape, tuple | list) else norm.shape
+    shape = norm.shape if type(norm.shape) is tuple or not isinstance(norm.shape, Sequence) else tuple(norm.shape)
     return _kernel(dropout.p, input, around.bias, ones, autocast_type(input), *add, norm.centred, shape, *norm[2:])
 
 
@@ -110,4 +113,4 @@ def _fits(dropout: Dropout, add: Add, norm: Norm) -> bool:
     return not isinstance(norm.shape, tuple | list) or (len(norm.shape) == 1 and norm.shape[0] <= planners.MAX_ROW)
 
 
-NORM = Pattern("dropout, residual, norm", (Dropout, Add, Norm), _run, _fits)
+NORM = Pattern("dropout, residual, norm", (Dropout, Add, Norm), _run, _fits, Bias.ADDED)

@@ -1,13 +1,22 @@
 """What a pattern is."""
 
+import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+
+class Bias(enum.Enum):
+    """What a pattern's kernels do with the bias of a bare Linear that makes their input."""
+
+    IGNORED = enum.auto()
+    SUMMED = enum.auto()  # They sum its gradient. The Linear adds it, so that an activation sees stock's very bits.
+    ADDED = enum.auto()  # They add it too.
 
 
 class Around(NamedTuple):
     """What is known beyond a pattern's own steps."""
 
-    bias: Any = None  # of the Linear that made the input. It has been added, but its gradient is left to the kernel.
+    bias: Any = None  # to be treated as `Pattern.bias` says
     owns_input: bool = False  # No other code sees the input.
     owns_output: bool = False  # Nothing but a Linear gets the output, so nothing will change it in place.
 
@@ -17,5 +26,5 @@ class Pattern(NamedTuple):
     kinds: tuple[type, ...]  # of its steps, in order
     run: Callable[..., Any]  # run(input, around, *steps) gives what a `fused_kernel` gives.
     fits: Callable[..., bool] = lambda *steps: True  # is asked when the model is read. What is unknown then is None.
-    sums_bias: bool = True  # whether it can take `Around.bias`
+    bias: Bias = Bias.SUMMED
     saves_input: bool = False  # where stock may not, so that changing the input afterwards would be an error

@@ -108,6 +108,12 @@ def function_from(function: Any, tree: ast.FunctionDef, constants: dict[str, Any
     return _like(function, code, [cells[name] for name in code.co_freevars])
 
 
+def call_as_data(function: ast.expr, arguments: list[ast.expr], keywords: list[ast.keyword]) -> list[ast.expr]:
+    """Expressions for the function, a tuple and a dict, which evaluate all that the call would, in its order."""
+    keys: list[ast.expr | None] = [None if each.arg is None else ast.Constant(each.arg) for each in keywords]
+    return [function, ast.Tuple(arguments, ast.Load()), ast.Dict(keys, [each.value for each in keywords])]
+
+
 def contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents

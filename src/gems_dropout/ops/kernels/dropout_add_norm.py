@@ -50,7 +50,9 @@ def dropout_add_norm_kernel(
     if input_bias_ptr is not None:
         total += load_parameter(input_bias_ptr, tile, rows)
     if state.threshold is not None:
-        factor = choose(keep_rows(state, tile, positions), scale, 0.0, total.dtype)
+        # In two steps, because a factor for each element would take a register each until the residual arrives.
+        total *= choose(keep_rows(state, tile, positions), 1.0, 0.0, total.dtype)
+        factor = tl.full((), scale, total.dtype)
         total = total * factor if residual_ptr is None else tl.fma(total, factor, residual.to(total.dtype))
     elif residual_ptr is not None:
         total += residual
