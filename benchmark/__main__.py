@@ -14,12 +14,12 @@ import triton
 from tqdm import tqdm
 
 import gems_dropout
-from benchmark import host, kernels, plots, report, steps
+from benchmark import compiled, host, kernels, plots, report, steps
 from benchmark.cases import CASES, FULL_SIZE
 from benchmark.contenders import OURS, peer_versions
 from benchmark.kernels import Job
 
-PARTS = ("host", "steps", "kernels", "sweep")
+PARTS = ("host", "steps", "compiled", "kernels", "sweep")
 
 
 def _jobs(part: str, pattern: str) -> list[Job]:
@@ -38,8 +38,9 @@ def _compile_in_parallel(jobs: list[Job]) -> None:
 
 
 def _machine(parts: list[str]) -> dict[str, str]:
+    has_models = not {"steps", "compiled"}.isdisjoint(parts)
     ours = {"PyTorch": torch.__version__, "Triton": triton.__version__, OURS: gems_dropout.__version__}
-    models = {name: importlib.metadata.version(name) for name in ("transformers", "peft", "timm") if "steps" in parts}
+    models = {name: importlib.metadata.version(name) for name in ("transformers", "peft", "timm") if has_models}
     return {"GPU": torch.cuda.get_device_name(), **ours, **peer_versions(), **models}
 
 
@@ -55,6 +56,8 @@ def _measure(parts: list[str], pattern: str, file: Path) -> None:
     for part in parts:
         if part == "host":
             results[part] = host.measure()
+        elif part == "compiled":
+            results[part] = compiled.measure([name for name in compiled.MODELS if pattern in name])
         else:
             measure, items = (steps.measure, models) if part == "steps" else (kernels.measure, jobs[part])
             results[part] = [row for item in tqdm(items, part) for row in measure(item)]
@@ -76,7 +79,7 @@ def main() -> None:
     if not options.redraw:
         if gems_dropout.device == "cpu" or not torch.cuda.is_available():
             sys.exit("The benchmark needs a GPU, with Triton's interpreter off.")
-        if not any(options.case in name for name in (*CASES, *steps.MODELS)):
+        if not any(options.case in name for name in (*CASES, *steps.MODELS, *compiled.MODELS)):
             parser.error(f"no case's name contains {options.case!r}")
         options.output.mkdir(parents=True, exist_ok=True)
         _measure(options.parts, options.case, file)

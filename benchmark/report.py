@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from benchmark import compiled
 from benchmark.cases import CASES
-from benchmark.contenders import OURS, STOCK
+from benchmark.contenders import COMPILED, OURS, STOCK
 from benchmark.steps import FUSE, FUSE_TARGETS, STOCK_AGAIN
 
 DIRECTIONS = ("forward", "backward")
@@ -98,6 +99,20 @@ def step_table(rows: list[dict]) -> str:
     return _table(header, lines)
 
 
+def compiled_table(rows: list[dict]) -> str:
+    lines = []
+    for name, group in grouped(rows, lambda row: row["model"], "variant").items():
+        theirs, ours = group[COMPILED], group[compiled.EAGER_MASKS]
+        targets = zip(("step_ms", "peak_bytes", "compile_seconds"), compiled.MODELS[name].targets, strict=True)
+        cells = [_against(ours[each] / theirs[each], target, 3) for each, target in targets]
+        stock = f"{theirs['step_ms']:.1f} ms, {theirs['peak_bytes'] / 2**30:.2f} GiB, {theirs['compile_seconds']:.0f} s"
+        ratios = [f"{found} ({target.replace(' (missed)', ', missed')})" for found, target in cells]
+        distance = f"{ours['distance']:.2f}" + ", other offset" * (not ours["has_eagers_offset"])
+        lines.append([name, stock, *ratios, str(ours["served"]), distance])
+    header = ["Workload", "torch.compile", "Time (target)", "Peak", "Cold compile", "Served", "From eager's gradient"]
+    return _table(header, lines)
+
+
 def _against(found: float, target: float | None, digits: int) -> list[str]:
     verdict = "" if target is None else f"{target:.{digits}f}" + " (missed)" * (round(found, digits) > target)
     return [f"{found:.{digits}f}", verdict]
@@ -127,6 +142,7 @@ def markdown(results: dict) -> str:
         "kernels": kernel_table,
         "sweep": lambda rows: f"{sweep_table(rows)}\n\n{growth(rows)}",
         "steps": step_table,
+        "compiled": compiled_table,
         "host": host_table,
     }
     machine = ", ".join(f"{name} {value}" for name, value in results["machine"].items())

@@ -31,11 +31,14 @@ def mlp(batch: int) -> Workload:
     return Workload(model, lambda: _mean_square(model(input)))
 
 
-def bert(batch: int, length: int, *, is_checkpointed: bool = False, attention: str = "sdpa") -> Workload:
+def bert(
+    batch: int, length: int, *, is_checkpointed: bool = False, attention: str = "sdpa", layers: int = 12
+) -> Workload:
     """A classifier. Every second sequence ends in a quarter of padding."""
     import transformers
 
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(attn_implementation=attention))
+    config = transformers.BertConfig(attn_implementation=attention, num_hidden_layers=layers)
+    model = transformers.BertForSequenceClassification(config)
     if is_checkpointed:
         model.gradient_checkpointing_enable()
     lengths = torch.tensor([length, length - length // 4]).repeat(batch // 2)
@@ -59,26 +62,26 @@ def t5(batch: int, length: int) -> Workload:
     return _language_model(model, input_ids=_tokens(batch, length), labels=_tokens(batch, length // 4))
 
 
-def vit(batch: int) -> Workload:
+def vit(batch: int, *, layers: int = 12) -> Workload:
     import timm
 
-    model = timm.create_model("vit_base_patch16_224", proj_drop_rate=0.1, drop_path_rate=0.1)
+    model = timm.create_model("vit_base_patch16_224", depth=layers, proj_drop_rate=0.1, drop_path_rate=0.1)
     images = torch.randn(batch, 3, 224, 224)
     return Workload(model, lambda: _mean_square(model(images)))
 
 
-def encoder(batch: int, length: int) -> Workload:
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, batch_first=True), num_layers=6)
+def encoder(batch: int, length: int, *, layers: int = 6) -> Workload:
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, batch_first=True), num_layers=layers)
     input = torch.randn(batch, length, 512)
     return Workload(model, lambda: _mean_square(model(input)[..., 0]))
 
 
-def lora(batch: int, length: int) -> Workload:
-    """Rank-16 adapters on every Linear of a frozen bf16 Llama with eight layers."""
+def lora(batch: int, length: int, *, layers: int = 8) -> Workload:
+    """Rank-16 adapters on every Linear of a frozen bf16 Llama."""
     import peft
     import transformers
 
-    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 8, "num_attention_heads": 16}
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": layers, "num_attention_heads": 16}
     base = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False, **sizes)).bfloat16()
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_dropout=0.05, target_modules="all-linear"))
     tokens = _tokens(batch, length)

@@ -16,10 +16,11 @@ from gems_dropout.backend import selfcheck
 from gems_dropout.backend.probes import kinds_of
 from gems_dropout.backend.table import OPS
 from gems_dropout.ops.activations import ACTIVATIONS
+from gems_dropout.ops.packed_mask import write_bits, write_draw
 from gems_dropout.ops.portable_dropout import PortableDropout
 from gems_dropout.ops.redrawn import Keeps
 from gems_dropout.rng.keys import TO_BE_DRAWN
-from gems_dropout.rng.stock import Revision
+from gems_dropout.rng.stock import Revision, draw_fused
 from gems_dropout.runtime import replay
 from gems_dropout.runtime.compiling import compile_kernel
 from gems_dropout.runtime.plan import H100, Draft, spec_of
@@ -108,6 +109,13 @@ def served(name, keeps, *, is_captured=False):
     planned(lambda draft, input: OPS[name].plan(draft, input, 0.1, **options), is_captured=is_captured)
 
 
+def packed_bits(like):
+    draft = Draft(H100, 1)
+    mask = draw_fused(draft, spec_of(0, like), 0.9, Revision.BLOCK_PER_VISIT)
+    write_bits(draft, mask.again(write_draw(draft, mask)), tuple(like.shape), tuple(range(like.dim())))
+    Prepared(draft.finish(), like.device)
+
+
 def with_drawn_key(*, is_captured):
     dropout = PortableDropout(0.1, "inverted", maps().stride(), 0)
     planned(lambda draft, input: dropout.plan(draft, input, TO_BE_DRAWN, is_needed_again=True), is_captured=is_captured)
@@ -157,6 +165,7 @@ OTHERS = {
     "tf32 linear": linear_in_tf32,
     "fp64 linear": lambda: linear(40, torch.float64, torch.float64),
     "odd fused block": lambda: fused_block(33, torch.float32),
+    "bits": lambda: [packed_bits(each) for each in (maps(), maps(dtype=torch.float32), maps()[..., :8], empty(101))],
     "fp16 norm": lambda: norm("layer", 768, torch.float16),
     "rms norm": lambda: norm("rms", 101, torch.float64),
     **{name: lambda name=name: fused(name, dtype=torch.float32) for name in ACTIVATIONS if name != "gelu"},

@@ -11,7 +11,7 @@ import torch
 
 from gems_dropout.backend import probes, threads
 from gems_dropout.backend.probes import Kind
-from gems_dropout.backend.table import OPS
+from gems_dropout.backend.table import OPS, Op
 from gems_dropout.ops.redrawn import Keeps
 from gems_dropout.rng.stock import Revision
 from gems_dropout.runtime.generator import reserve
@@ -108,6 +108,12 @@ def _try_probing(kind: Kind) -> None:
         _calls_unchecked[kind] = calls
     elif verdicts[kind] is None:
         _warn_of_mismatch(kind)
+
+
+def has_mismatch(op: Op, device: torch.device, dtype: torch.dtype) -> bool:
+    """For a compiler, which has to know before any call. The widest vectors stand for the rest."""
+    kind = max((each for each in probes.kinds_of(op, device) if each.dtype == dtype), key=lambda each: each.width)
+    return has_verdict(kind, may_probe=True) and verdicts[kind] is None
 
 
 def has_verdict(kind: Kind, *, may_probe: bool) -> bool:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gems_dropout.backend.call_log import Recorder
+from gems_dropout.backend.compiled import draws
+from gems_dropout.backend.compiled import switch as compiled_switch
 from gems_dropout.backend.override import Override
 from gems_dropout.backend.table import OPS, select
 from gems_dropout.runtime import torch_private
@@ -29,8 +31,11 @@ class _Request:
     once: bool = False
     path: LogPath = None
     min_elements: int | None = None
+    compiled: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.compiled, bool):
+            raise TypeError(f"compiled must be True or False, but got {self.compiled!r}")
         if self.min_elements is not None and (not isinstance(self.min_elements, int) or self.min_elements < 0):
             raise ValueError(f"min_elements must be None or a non-negative int, but got {self.min_elements!r}")
 
@@ -67,6 +72,8 @@ def _prepare(request: _Request) -> Recorder | None:
                 override.check_available()
     if request.ops:
         loading.is_native()
+    if request.compiled:
+        compiled_switch.is_available()
     return request.start_recording()
 
 
@@ -74,6 +81,8 @@ def _apply(*, is_for_a_block: bool) -> None:
     """Blocks come and go in every step, so the native overrides, which cost next to nothing, idle between them."""
     request, is_native = _levels[-1].request, loading.module is not None
     recorders = tuple([level.recorder for level in _levels if level.recorder])
+    compiled_switch.served = request.ops if request.compiled else frozenset()
+    draws.recorders = recorders
     least = request.min_elements
     if least is None:
         least = 0 if is_native else target.python_min_elements
@@ -136,13 +145,15 @@ def enable(
     once: bool = False,
     path: LogPath = None,
     min_elements: int | None = None,
+    compiled: bool = False,
 ) -> None:
     """Serve aten's dropout ops, except those named in `unused`, with Triton.
 
     `record` logs each served call to `path`, or with `once` only the first of each op. Calls of fewer than
-    `min_elements` elements go to stock. None means 0, or 2^24 where the Python replayer runs on a GPU.
+    `min_elements` elements go to stock. None means 0, or 2^24 where the Python replayer runs on a GPU. With
+    `compiled`, what `torch.compile` compiles from now on drops the elements that eager PyTorch drops.
     """
-    _replace(_Request(_ALL_OPS - select("unused", unused), record, once, path, min_elements))
+    _replace(_Request(_ALL_OPS - select("unused", unused), record, once, path, min_elements, compiled))
 
 
 def only_enable(
@@ -152,9 +163,10 @@ def only_enable(
     once: bool = False,
     path: LogPath = None,
     min_elements: int | None = None,
+    compiled: bool = False,
 ) -> None:
     """Like `enable`, for the ops in `include` alone."""
-    _replace(_Request(select("include", include), record, once, path, min_elements))
+    _replace(_Request(select("include", include), record, once, path, min_elements, compiled))
 
 
 def disable() -> None:
@@ -175,9 +187,10 @@ class use_gems(contextlib.ContextDecorator):
         *,
         unused: Names = None,
         min_elements: int | None = None,
+        compiled: bool = False,
     ) -> None:
         others = _ALL_OPS - select("exclude", exclude) - select("unused", unused)
-        self._request = _Request(select("include", include) or others, record, once, path, min_elements)
+        self._request = _Request(select("include", include) or others, record, once, path, min_elements, compiled)
         self._open: list[_Level] = []
 
     def __enter__(self) -> "use_gems":

@@ -72,7 +72,8 @@ def _visit_tile(geometry: _Visits) -> tuple:
 
 
 @triton.jit
-def _block(state: State, number: tl.tensor, thread: tl.tensor) -> tuple:
+def noted_draw(state: State) -> tuple:
+    """The seed and offset, of which a copy is written if the state asks for one."""
     if state.source_ptr is not None:
         seed, offset = read_word(state.source_ptr), read_word(state.source_ptr + 1)
     else:
@@ -80,6 +81,12 @@ def _block(state: State, number: tl.tensor, thread: tl.tensor) -> tuple:
     if state.copy_ptr is not None:
         write_once(state.copy_ptr, seed)
         write_once(state.copy_ptr + 1, offset)
+    return seed, offset
+
+
+@triton.jit
+def _block(state: State, number: tl.tensor, thread: tl.tensor) -> tuple:
+    seed, offset = noted_draw(state)
     # Both are far below 2^32, and saying so saves work on their high words.
     number, thread = number.to(tl.uint32).to(tl.uint64), thread.to(tl.uint32).to(tl.uint64)
     return philox.block(seed, (offset >> 2) + number, thread)
@@ -92,6 +99,14 @@ def _draw_vectors(state: State, geometry: _Visits) -> tl.tensor:
     thread, visit = _threads_and_visits(geometry)
     words = _block(state, (visit[None, :] * BLOCKS + lanes(BLOCKS))[:, None, :], thread[None, None, :])
     return philox.along_vectors(words, (thread.shape[0], geometry.width)) < state.threshold.to(tl.uint32)
+
+
+@triton.jit
+def _draw_pairs(state: State, geometry: _Visits) -> tl.tensor:
+    """The vector pattern, 4 wide, in vectors of 8: each takes a block from two neighbouring threads."""
+    pair, visit = _threads_and_visits(geometry)
+    words = _block(state, visit[None, None, :], (pair[None, :] * 2 + lanes(2))[:, None, :])
+    return philox.along_vectors(words, (pair.shape[0], 8)) < state.threshold.to(tl.uint32)
 
 
 @triton.jit
@@ -173,6 +188,13 @@ class StockPattern(NamedTuple):
         if self.width == 1:
             return self._walk_visits(space, _draw_spread, space.width, self.threads // space.width, visits=4)
         return self._walk_visits(space, _draw_vectors, self.width, self.threads, vectors.VECTORS_PER_THREAD)
+
+    def walk_bytes(self, space: Space) -> Walk:
+        """In the space's own order, by vectors of 8, of which the last may be short."""
+        if space.numel % 8 or self.paired or self.width == 2 or not is_dense(space.shape, self.strides, space.order):
+            return self._walk_elements(space._replace(numel=cdiv(space.numel, 8) * 8))
+        draw = {1: _draw_spread, 4: _draw_pairs, 8: _draw_vectors}[self.width]
+        return self._walk_visits(space, draw, 8, self.threads * self.width // 8, visits=4)
 
     def _walk_visits(self, space: Space, draw: object, width: int, stride: int, visits: int) -> Walk:
         count = space.numel // width

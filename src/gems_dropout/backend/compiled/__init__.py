@@ -1,0 +1,1 @@
+"""`compiled=True`: makes Inductor drop the elements that eager PyTorch drops."""

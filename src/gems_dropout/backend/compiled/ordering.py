@@ -1,0 +1,56 @@
+"""Keeps every random op of a graph, ours or not, in the program's order, and keeps backward from running one again."""
+
+import itertools
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from gems_dropout.runtime import inductor_private, torch_private
+
+_SAVED = "gems_dropout saves"
+
+
+def is_recomputed(node: Node) -> bool:
+    """Whether a checkpoint has marked it."""
+    return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+def _draws(node: Node) -> bool:
+    op: Any
+    op, arguments = node.target, node.args
+    if op is inductor_private.draw_and_save_state():
+        op, *arguments = arguments  # type: ignore[assignment]
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return False
+    names = torch_private.argument_names(op)
+    given: dict[str, Any] = dict(zip(names, arguments, strict=False)) | node.kwargs
+    return "dropout_p" not in names or given.get("dropout_p", 0) != 0
+
+
+def _results(node: Node) -> list[Node]:
+    """The nodes for its tensors."""
+    if isinstance(node.meta.get("val"), torch.Tensor):
+        return [node]
+    items = [user for user in node.users if user.target is operator.getitem]
+    return [each for item in items for each in _results(item)]
+
+
+def mark_draws_as_saved(graph: torch.fx.Graph) -> None:
+    """In a checkpoint PyTorch restores the generator for a random op, and under a memory budget it does not."""
+    for node in graph.nodes:
+        if _draws(node) and not is_recomputed(node):
+            for result in _results(node):
+                result.meta[_SAVED] = True
+
+
+def marked_as_saved(graph: torch.fx.Graph) -> list[Node]:
+    return [node for node in graph.nodes if _SAVED in node.meta]
+
+
+def keep_order(graph: torch.fx.Graph) -> None:
+    draws = [node for node in graph.nodes if _draws(node) and _results(node)]
+    # PyTorch 2.11 ignores a dependency on an op with several results, so it is put on one of those.
+    inductor_private.run_after(graph, {later: _results(earlier)[-1] for earlier, later in itertools.pairwise(draws)})
