@@ -94,15 +94,15 @@ def _timed(name: str, workers: dict[str, concurrent.futures.Executor]) -> dict[s
     steps = max(round(TURN_SECONDS / call(COMPILED, _seconds, 2)), 2)
     times = timing.in_turns({variant: functools.partial(call, variant, _seconds, steps) for variant in workers}, TURNS)
     for worker in workers.values():
-        worker.shutdown(wait=False)
+        worker.shutdown()  # Before the next model is timed, which an ending process would disturb.
     return {variant: {"peak_bytes": peaks[variant], "step_ms": times[variant] * 1e3} for variant in workers}
 
 
-def measure(names: list[str], variants: tuple[str, ...] = (COMPILED, EAGER_MASKS)) -> list[dict]:
+def measure(names: list[str]) -> list[dict]:
     with contextlib.ExitStack() as stack:
         workers, compiles = {name: {} for name in names}, []
         for name in names:
-            for variant in variants:
+            for variant in (COMPILED, EAGER_MASKS):
                 caches = stack.enter_context(tempfile.TemporaryDirectory())
                 pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
                 workers[name][variant] = stack.enter_context(pool)

@@ -30,7 +30,13 @@ FORWARD = {128: Tiling(32, 128, stages=3), 256: Tiling(32, 64, stages=3), 1024: 
 BACKWARD = {
     32: Tiling(32, 128, stages=2, programs=6),
     128: Tiling(64, 64, stages=2, programs=8),
-    1024: Tiling(32, 32, stages=2, programs=8),
+    256: Tiling(32, 32, stages=2, programs=8),
+}
+# Without tensor cores a thread holds whole rows of both factors, so 32 and 64 bits take few rows.
+WIDE_BACKWARD = {
+    128: Tiling(16, 64, stages=2, programs=4),
+    256: Tiling(16, 64, stages=2, programs=2, warps=8),
+    1024: Tiling(16, 32, stages=2, programs=2, warps=8),
 }
 WIDEST_TILE = 128
 
@@ -118,7 +124,7 @@ def backward(
     product, shape = _product(weight, precision), (*grad.shape[:-1], weight.shape[-1])
     if grad.shape[-1] != product.rank:
         raise RuntimeError(f"a fused kernel needs a gradient {product.rank} wide, but got {tuple(grad.shape)}")
-    tiling = _tiling(BACKWARD, draft, product, precision)
+    tiling = _tiling(BACKWARD if precision.dtype.itemsize == 2 else WIDE_BACKWARD, draft, product, precision)
     whole = TensorSpec(-1, input.dtype if input else input_dtype or grad.dtype, shape, row_major(shape))
     rows = _split(draft, mask, tiling, weight, whole, input, addend, grad._replace(shape=shape))
     positions, _, *layouts = row_geometry(mask, whole, input, addend)

@@ -16,6 +16,7 @@ _NAMES = {
     "order": "torch._inductor.fx_passes.control_dependencies:preserve_node_ordering",
     "ordered set": "torch.utils._ordered_set:OrderedSet",
     "saving draw": "torch._prims.rng_prims:run_and_save_rng_state",
+    "unchecked index": "torch:ops.aten._unsafe_index.Tensor",
     "fake mode": "torch._guards:detect_fake_mode",
 }
 _SETTINGS = ("fallback_random", "reorder_for_locality", "joint_custom_pre_pass", "post_grad_custom_post_pass")
@@ -74,6 +75,10 @@ def with_pass(setting: str, options: dict[str, Any], ours: Callable[[torch.fx.Gr
 def draw_and_save_state() -> Any:
     """The op that a checkpoint wraps a random op in."""
     return _get("saving draw")
+
+
+def unchecked_index() -> Any:
+    return _get("unchecked index")
 
 
 def run_after(graph: torch.fx.Graph, earlier: dict[Node, Node]) -> None:

@@ -81,7 +81,7 @@ def _stocks_bits(dropped: Dropped) -> torch.Tensor:
     finally:
         want_stock(False)
     count = keep.numel()
-    flat = F.pad(keep.permute(dropped.order).flatten().to(torch.uint8), (0, 8 * byte_count(count) - count))
+    flat = F.pad(keep.permute(list(dropped.order)).flatten().to(torch.uint8), (0, 8 * byte_count(count) - count))
     return (flat.view(-1, 8) << torch.arange(8, dtype=torch.uint8, device=flat.device)).sum(1, dtype=torch.uint8)
 
 

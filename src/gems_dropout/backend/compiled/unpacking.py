@@ -3,7 +3,6 @@
 import functools
 import itertools
 import operator
-import os
 from typing import Any
 
 import torch
@@ -57,9 +56,6 @@ def _draw(build: _Builder, dropped: Dropped) -> Node:
     # The Python replayer cannot draw during graph capture, and only `draw_bits` can then turn to stock.
     if ordering.is_recomputed(build.replaced) and (loading.module is not None or not target.has_stock):
         return build.call(BITS_FROM, build.call(DRAW_STATE, *dropped, policy=CheckpointPolicy.MUST_SAVE), *dropped)
-    if os.environ.get("GEMS_REDRAW"):
-        state = build.call(DRAW_STATE, *dropped, policy=CheckpointPolicy.MUST_SAVE)
-        return build.call(BITS_FROM, state, *dropped, policy=CheckpointPolicy.MUST_RECOMPUTE)
     return build.call(DRAW_BITS, *dropped, policy=CheckpointPolicy.MUST_SAVE)
 
 
@@ -67,24 +63,12 @@ def _unpack(build: _Builder, bits: Node, dropped: Dropped) -> Node:
     """The bool mask. Unless each step is marked for recomputation, the partitioner saves it in place of the bits."""
     call = functools.partial(build.call, policy=CheckpointPolicy.MUST_RECOMPUTE)
     count, order = functools.reduce(build.product, dropped.shape, 1), dropped.order
-    if os.environ.get("GEMS_VIEW"):
-        lane = call(
-            prims.iota.default, 8, start=0, step=1, dtype=torch.int32, device=dropped.device, requires_grad=False
-        )
-        byte = call(aten.unsqueeze.default, call(aten.slice.Tensor, bits, 0, 0, count // 8), 1)
-        byte = call(prims.convert_element_type.default, byte, torch.int32)
-        shifted = call(aten.bitwise_right_shift.Tensor, byte, lane)
-    else:
-        index = call(
-            prims.iota.default, count, start=0, step=1, dtype=torch.int64, device=dropped.device, requires_grad=False
-        )
-        byte = call(aten._unsafe_index.Tensor, bits, [call(aten.div.Tensor_mode, index, 8, rounding_mode="floor")])
-        byte, lane = (
-            call(prims.convert_element_type.default, each, torch.int32)
-            for each in (byte, call(aten.remainder.Scalar, index, 8))
-        )
-        shifted = call(aten.bitwise_right_shift.Tensor, byte, lane)
-    keep = call(aten.ne.Scalar, call(aten.bitwise_and.Scalar, shifted, 1), 0)
+    options: dict[str, Any] = {"dtype": torch.int64, "device": dropped.device, "requires_grad": False}
+    index = call(prims.iota.default, count, start=0, step=1, **options)
+    byte = call(inductor_private.unchecked_index(), bits, [call(aten.div.Tensor_mode, index, 8, rounding_mode="floor")])
+    byte = call(prims.convert_element_type.default, byte, torch.int32)
+    bit = call(prims.convert_element_type.default, call(aten.remainder.Scalar, index, 8), torch.int32)
+    keep = call(aten.ne.Scalar, call(aten.bitwise_and.Scalar, call(aten.bitwise_right_shift.Tensor, byte, bit), 1), 0)
     keep = call(aten.view.default, keep, [dropped.shape[dim] for dim in order])
     return call(aten.permute.default, keep, [order.index(dim) for dim in range(len(order))])
 
