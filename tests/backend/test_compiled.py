@@ -116,6 +116,15 @@ def test_every_op_of_the_family():
 
 
 @once
+def test_the_older_pair():
+    def pair(x):
+        output, mask = torch._fused_dropout(x, 0.7)
+        return output, torch._masked_scale(x, mask, 1.5)
+
+    assert assert_like_eager(pair, values(64), tolerance=0)["_fused_dropout"] == 1
+
+
+@once
 def test_the_edges_draw_nothing():
     def edges(x):
         return F.dropout(x, 0.0) + 1, F.dropout(x, 0.5, False) + 1, F.dropout(x, 1.0), F.dropout(x[:0]), F.dropout(x[0])

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import gc
 import io
 import pickletools
+import weakref
 import zipfile
 
 import peft
@@ -15,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
 from fusing import assert_close_to, assert_faithful, patterns_run, seeded, sites, step, stock, vision_library
-from helpers import DEVICE, ON_GPU, assert_same, output_of, rng_state, values
+from helpers import DEVICE, ON_GPU, assert_same, output_of, rng_state, saved_by, values
 
 NORM, ACTIVATION, RESIDUAL, LINEAR = (
     "dropout, residual, norm",
@@ -165,6 +167,21 @@ def test_where_no_kernel_runs_the_bits_are_stocks(request, launches, name, how):
     assert not launches and any(site.unfused_calls and site.reason for site in gems_dropout.fusion_report(fused))
 
 
+@pytest.mark.parametrize("name", ["t5", "transformer", "sequential"])
+def test_after_relu_only_the_output_is_saved(name):
+    def saved_bytes(model):
+        saved = saved_by(lambda: call(model, *inputs) if call else model(*inputs))
+        return sum({each.untyped_storage().data_ptr(): each.nbytes for each in saved if is_hidden(each)}.values())
+
+    def is_hidden(tensor):
+        return tensor.dim() > 1 and tensor.shape[-1] == width and tensor.numel() == rows * width
+
+    model, inputs, call = built(name)
+    rows, width, layers = {"t5": (24, 64, 2), "transformer": (20, 64, 2), "sequential": (9, 32, 1)}[name]
+    with stock():
+        assert saved_bytes(model) == 2 * saved_bytes(gems_dropout.fuse(model)) == 2 * layers * rows * width * 4
+
+
 def test_nested_tensors_give_stocks_bits():
     def run(model):
         torch.manual_seed(0)
@@ -285,6 +302,31 @@ def test_a_captured_model_has_stocks_ops(how):
     }[how]
     captured = capture(gems_dropout.fuse(seeded(sequential))), seeded(sequential)
     assert_same(*[(torch.manual_seed(0), each(input))[1] for each in captured])
+
+
+@pytest.mark.once
+def test_a_fused_layer_can_be_scripted():
+    layer = functools.partial(seeded, nn.TransformerEncoderLayer, 8, 2, 16)
+    scripted = [torch.jit.script(each) for each in (gems_dropout.fuse(layer()), layer())]
+    assert scripted[0].code.count("ff_block") == scripted[1].code.count("ff_block") > 0
+    assert_same(*[(torch.manual_seed(0), each(values(9, 8)))[1] for each in scripted])
+
+
+def test_unusual_children_are_passed_over():
+    ways = torch.jit.script, torch.compile, torch.fx.symbolic_trace
+    model = nn.ModuleList([*[way(sequential()) for way in ways], nn.Module(), nn.LSTM(4, 4, 2, dropout=0.1)])
+    model += [nn.Sequential(nn.Dropout(), each) for each in (nn.LazyLinear(3), torch.jit.script(nn.Linear(3, 3)), None)]
+    assert [name for name, site in sites(gems_dropout.fuse(model)).items() if site.pattern] == ["1._orig_mod"]
+
+
+@some_models
+def test_a_fused_model_can_be_freed(name):
+    model, inputs, call = built(name)
+    step(gems_dropout.fuse(model), *inputs, call=call)
+    modules = list(map(weakref.ref, model.modules()))
+    del model
+    gc.collect()
+    assert not any(module() is not None for module in modules)
 
 
 def hook(child):

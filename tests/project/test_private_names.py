@@ -6,13 +6,17 @@ import triton
 from torch.utils.checkpoint import checkpoint
 
 from gems_dropout.explicit.partitioner import always_save_keys
-from gems_dropout.runtime import torch_private, triton_private
+from gems_dropout.runtime import inductor_private, torch_private, triton_private
 from helpers import leaf, output_of, values
 
 
 def test_this_pytorch_has_every_name():
     assert [name for name in torch_private.missing if torch.cuda._is_compiled() or "_cuda_" not in name] == []
     assert torch_private.CAN_INSPECT_CALLS
+
+
+def test_this_inductor_has_every_name():
+    assert inductor_private.missing_names() == []
 
 
 def test_reseeding_shows_even_with_the_same_seed():

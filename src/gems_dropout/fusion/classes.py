@@ -1,6 +1,7 @@
 """A fused module's class: a subclass of the same name, which differs in `forward` and pickles as the original."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -32,13 +33,23 @@ def revive(constructor: Callable[..., Any], arguments: tuple) -> Any:
     return module
 
 
+def _forward_over(base: Any) -> Callable[..., Any]:
+    is_compiling, find_record = torch.compiler.is_compiling, record_of
+
+    def forward(self: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+        if is_compiling():
+            return base.forward(self, *arguments, **keywords)
+        return find_record(self).call(base.forward, self, arguments, keywords)
+
+    # TorchScript reads the original's source, and looks its names up in this function's globals.
+    names = getattr(inspect.unwrap(base.forward), "__globals__", globals())
+    # Dynamo counts recompilations by code object, so each class gets its own.
+    own = types.FunctionType(forward.__code__.replace(), names, closure=forward.__closure__)
+    return functools.update_wrapper(own, base.forward)
+
+
 @functools.lru_cache(maxsize=MAX_CLASSES)
 def _fused_class(base: Any) -> type:
-    def forward(self: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return base.forward(self, *arguments, **keywords)
-        return record_of(self).call(base.forward, self, arguments, keywords)
-
     def reduce(self: torch.nn.Module, protocol: int) -> tuple:
         constructor, arguments, *rest = base.__reduce_ex__(self, protocol)
         if type(self) is not fused:
@@ -50,15 +61,14 @@ def _fused_class(base: Any) -> type:
         records[replica] = record_of(self)
         return replica
 
-    # Dynamo counts recompilations by code object, so each class gets its own.
-    own_forward = types.FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"forward": functools.wraps(base.forward)(own_forward), "__reduce_ex__": reduce}
-    fused = types.new_class(
-        base.__name__,
-        (base,),
-        exec_body=lambda body: body.update(members, **{torch_private.REPLICATE: replicate, _BASE: base}),
-    )
+    members |= {
+        "forward": _forward_over(base),
+        "__reduce_ex__": reduce,
+        torch_private.REPLICATE: replicate,
+        _BASE: base,
+    }
+    fused = types.new_class(base.__name__, (base,), exec_body=lambda body: body.update(members))
     return fused
 
 

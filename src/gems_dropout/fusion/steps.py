@@ -124,7 +124,7 @@ def step_of(function: Any, arguments: Sequence = (), keywords: Any = None, *, he
         owner = type(function)
         if heeds_hooks and ("forward" in function.__dict__ or not torch_private.is_only_forward(function)):
             return f"a {owner.__name__} is hooked, wrapped or compiled"
-        read = _call_reader(owner, owner.forward, owner.__call__)
+        read = _call_reader(owner, getattr(owner, "forward", None), owner.__call__)  # A ScriptModule's has none.
         function, arguments, keywords = read(function) if read else (None, (), None)
     if type(function) is functools.partial and not function.args:
         function, keywords = function.func, function.keywords | (keywords or {})

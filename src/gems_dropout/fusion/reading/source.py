@@ -13,6 +13,7 @@ from typing import Any
 MAX_SOURCES = 1024
 # These depend on the rest of the file, or on nothing that the function does.
 _IMMATERIAL = frozenset({"PUSH_NULL", "NOP", "EXTENDED_ARG"})
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 
 
 class Unreadable(Exception):
@@ -56,7 +57,7 @@ def _behaviour(code: types.CodeType) -> Iterator[Any]:
         elif each.opname not in _IMMATERIAL and "<locals>" not in str(argument):
             yield (
                 each.opname.replace("LOAD_METHOD", "LOAD_ATTR"),
-                ordinals[argument] if each.opcode in dis.hasjrel else argument,
+                ordinals[argument] if each.opcode in _JUMPS else argument,
             )
 
 
