@@ -16,6 +16,7 @@ from gems_dropout.backend import selfcheck
 from gems_dropout.backend.probes import kinds_of
 from gems_dropout.backend.table import OPS
 from gems_dropout.ops.activations import ACTIVATIONS
+from gems_dropout.ops.kernels.dropout_linear import dropout_linear_kernel
 from gems_dropout.ops.packed_mask import write_bits, write_draw
 from gems_dropout.ops.portable_dropout import PortableDropout
 from gems_dropout.ops.redrawn import Keeps
@@ -179,6 +180,8 @@ def describe(case, launch, compiled):
     stores = re.findall(r"st\.global\S*", compiled.asm.get("ptx", ""))
     loads = re.findall(r"ld\.global\S*|cp\.async\.cg\S*", compiled.asm.get("ptx", ""))
     wide = [any(".v4.b32" in each or "cp.async" in each for each in accesses) for accesses in (loads, stores)]
+    if launch.kernel is dropout_linear_kernel:
+        wide.pop()  # It stores only its narrow output.
     return {"case": case, "functions": names, "bytes": len(compiled.kernel), "wide": all(wide)}
 
 

@@ -15,7 +15,7 @@ def parameter(input):
 
 
 def weight_for(input):
-    return torch.stack([parameter(input), parameter(input).sin(), -parameter(input)])
+    return torch.stack([parameter(input), parameter(input) * 2 - 3, -parameter(input)])
 
 
 FUNCTIONS = {

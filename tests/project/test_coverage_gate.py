@@ -31,6 +31,7 @@ def test_every_op_has_a_gate_a_file_and_a_marker():
     markers = {f"legacy{name}" if name.startswith("_") else name for name in OPS} | {
         "fused_dropout",
         "dropout_add_norm",
+        "dropout_linear",
     }
     assert coverage_gate.FILES.keys() == markers
     for marker in markers:
