@@ -178,7 +178,7 @@ def test_after_relu_only_the_output_is_saved(name):
 
     model, inputs, call = built(name)
     rows, width, layers = {"t5": (24, 64, 2), "transformer": (20, 64, 2), "sequential": (9, 32, 1)}[name]
-    with stock():
+    with gems_dropout.use_gems(min_elements=0):
         assert saved_bytes(model) == 2 * saved_bytes(gems_dropout.fuse(model)) == 2 * layers * rows * width * 4
 
 

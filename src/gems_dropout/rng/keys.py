@@ -68,12 +68,6 @@ def random_key(device: torch.device, generator: torch.Generator | None) -> torch
     return torch.randint(-(2**63), 2**63 - 1, (1,), device=generator.device, generator=generator).to(device)
 
 
-def default_key(device: torch.device) -> torch.Tensor:
-    """`random_key` for a plain eager call on the target: the two steps that `randint` takes, without its own cost."""
-    (key,) = target.allocate((KEY,), device)
-    return key.random_(-(2**63), 2**63 - 1)
-
-
 def _compare_with_randint(device: torch.device) -> bool:
     seed, offset = 2**62 + 5, 2**34 + 4
     generator = target.new_generator(device, seed, offset)

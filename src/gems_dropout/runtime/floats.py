@@ -82,7 +82,7 @@ def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, TF32: tl.co
         # One long chain of sums would err more than cuBLAS does. A plain `+` is folded back into that chain.
         total = tl.fma(tl.dot(left, right, input_precision="ieee"), tl.full((), 1, tl.float32), total)
     else:
-        total = tl.dot(left, right, total, out_dtype=total.dtype)
+        total = tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
     return total
 
 

@@ -74,7 +74,6 @@ def _unpack(build: _Builder, bits: Node, dropped: Dropped) -> Node:
 
 
 def _mask(build: _Builder, op: str, keep_probability: float, result: torch.Tensor, site: int) -> Node:
-    # Noise is a new tensor, like the result. Dropout's mask depends on how its input lies.
     like = build.input.meta["val"]
     offset = like.storage_offset()
     dropped = Dropped(
@@ -97,7 +96,7 @@ def _replace(old: Node, new: Node) -> None:
 
 
 def _replace_dropout(node: Node, op: str, keep_probability: float, site: int) -> None:
-    build, (output, mask) = _Builder(node), node.meta["val"]
+    build, output = _Builder(node), node.meta["val"][0]
     if keep_probability:
         keep = _mask(build, op, keep_probability, output, site)
     else:
@@ -106,7 +105,8 @@ def _replace_dropout(node: Node, op: str, keep_probability: float, site: int) ->
     wide = arithmetic_type(output.dtype)
     product = build.call(aten.mul.Tensor, build.cast(build.input, wide), keep)
     scaled = build.call(aten.mul.Tensor, product, keep_probability and forward_scale(keep_probability, output.dtype))
-    results = build.cast(scaled, output.dtype), build.cast(keep, mask.dtype, CheckpointPolicy.MUST_RECOMPUTE)
+    # PyTorch 2.11 traces the older op's mask as a float tensor, so the node is not asked for its dtype.
+    results = build.cast(scaled, output.dtype), build.cast(keep, OPS[op].mask_type, CheckpointPolicy.MUST_RECOMPUTE)
     for item in list(node.users):
         _replace(item, results[item.args[1]])  # type: ignore[index]
     node.graph.erase_node(node)

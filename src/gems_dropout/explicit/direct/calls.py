@@ -11,7 +11,6 @@ from gems_dropout.rng.keys import (
     MAX_ELEMENTS_TO_DRAW_FOR,
     TO_BE_DRAWN,
     OwnKey,
-    default_key,
     kernels_draw_as_randint,
     random_key,
 )
@@ -50,7 +49,7 @@ class Direct:
         if type(result) is not _NeedsKey:
             return result
         with generator_lock:
-            key = default_key(input.device) if generator is None else random_key(input.device, generator)
+            key = random_key(input.device, generator)
         if result.prepared is None:
             return self._planned(key, input, _OWN_KEY, *rest)
         return self._planned.run_in_python(result.prepared, (key, input, _OWN_KEY, *rest))

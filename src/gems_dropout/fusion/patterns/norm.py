@@ -69,10 +69,10 @@ def _plan(planning: Planning, input: TensorSpec, input_bias: Spec, ones: Any, au
         eps=eps,
         centred=norm.centred,
         output_dtype=dtype,
-        total_dtype=total_dtype if any(inputs) else None,
+        total_dtype=total_dtype,  # Also without gradients, so that both passes of a checkpoint round alike.
         shrinks=True,
     )
-    if not total:
+    if not (any(inputs) and total):
         return draft.finish(output)
     gradients = Gradients(
         eps=eps,
