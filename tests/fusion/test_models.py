@@ -281,6 +281,13 @@ def test_checkpointing_equals_the_plain_run(name, reentrant):
     assert_same(gradients(checkpointed), gradients(lambda loss, scale: loss(scale)))
 
 
+def test_a_recomputation_that_ends_early_is_not_reported_as_unfused():
+    model, inputs, call = built("bert")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    call(gems_dropout.fuse(model), *inputs).sum().backward()
+    assert patterns_run(model) == {NORM} and sites(model)["bert.encoder.layer.0.attention.output"].fused_calls == 2
+
+
 @some_models
 @pytest.mark.once
 def test_compiling_needs_no_graph_break_and_gives_the_unfused_models_result(compiler, name):

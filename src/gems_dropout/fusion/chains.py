@@ -76,12 +76,16 @@ def _attempt(match: Match, input: Any, links: list[Link]) -> tuple[Any, list[Lin
     """How far it got, the links that are left, and why."""
     pattern, made, bias, is_bare = match.pattern, input, None, False
     own_links = links[-len(pattern.kinds) :]
-    if reason := reason_against(input):
-        return input, links, reason
-    steps: list[Any] = [link.step() for link in own_links]
+    has_linear = len(links) > len(own_links)
+    # A kernel's call makes the dearer checks itself, but a Linear before it has to be spared in time.
+    if has_linear or type(input) is not torch.Tensor or input.is_nested or torch_private.has_function_mode():
+        reason = reason_against(input)
+        if reason:
+            return input, links, reason
+    steps: list[Any] = list(map(Link.step, own_links))
     if reason := reason_against_steps(steps, pattern.kinds):
         return input, links, reason
-    if len(links) > len(own_links):
+    if has_linear:
         linear: Any = links[0].step()
         is_bare = type(linear) is Linear and type(linear.weight) in PLAIN_CLASSES
         if not is_bare:

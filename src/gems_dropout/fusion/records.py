@@ -44,14 +44,17 @@ class Record:
         elif original is not self.fusion.original:
             forward = original
             self.note("its class's forward has been replaced: call fuse() again")
+        has_returned = False
         try:
-            return forward(module, *arguments, **keywords)
-        finally:  # A checkpoint ends its recomputation by raising.
+            result = forward(module, *arguments, **keywords)
+            has_returned = True
+            return result
+        finally:  # A checkpoint ends its recomputation by raising, perhaps before any kernel is noted.
             if self.kernels_missed > missed:
                 self.unfused_calls += 1
             elif self.kernels_run > run:
                 self.fused_calls += 1
-            else:
+            elif has_returned:
                 self.unfused_calls += 1
                 self.last_fallback = NOT_DROPPING
 
