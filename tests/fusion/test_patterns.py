@@ -1,6 +1,7 @@
 """Each pattern draws stock's masks, in every dtype and layout, and is as accurate as stock."""
 
 import copy
+import functools
 
 import hypothesis
 import hypothesis.strategies as st
@@ -10,7 +11,7 @@ from torch import nn
 
 import gems_dropout
 import reference
-from fusing import assert_faithful, patterns_run, seeded, sites, step, stock
+from fusing import assert_close_to, assert_faithful, patterns_run, seeded, sites, step, stock
 from gems_dropout.backend import selfcheck
 from gems_dropout.backend.probes import Kind
 from gems_dropout.backend.table import OPS
@@ -316,3 +317,23 @@ def test_cuda_graphs_replay_stocks_fresh_masks(case):
     ours = graphed(model)
     torch.testing.assert_close(ours, graphed(block(case)), rtol=1e-4, atol=1e-4)
     assert not torch.equal(ours[0][0], ours[1][0]) and patterns_run(model)
+
+
+@pytest.mark.parametrize("hooked", ["linear", "dropout"])
+def test_what_a_hook_changes_counts_in_the_same_call(hooked):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.dropout, self.residual = nn.Linear(8, 8), nn.Dropout(0.1), values(9, 8)
+
+        def forward(self, x):
+            return self.dropout(self.linear(x)) + self.residual
+
+    def change(block, child, arguments, output):
+        block.dropout.p, block.residual = 0.7, 3 * arguments[0]
+
+    model, fused = seeded(Block), gems_dropout.fuse(seeded(Block))
+    for each in (model, fused):
+        getattr(each, hooked).register_forward_hook(functools.partial(change, each))
+    assert_close_to(*[step(each, values(9, 8, seed=2), backend=stock) for each in (fused, model)])
+    assert (sites(fused)[""].pattern, sites(fused)[""].fused_calls) == ("dropout, residual", hooked == "linear")

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.compiler import is_dynamo_compiling
 
 from gems_dropout.fusion.patterns.pattern import Around, Bias, Pattern
 from gems_dropout.fusion.records import NOT_DROPPING, records
-from gems_dropout.fusion.steps import Add, Dropout, Linear, Step, step_of
+from gems_dropout.fusion.steps import Add, Dropout, Linear, Step, bare_linear, step_of
 from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.targets import target
 from gems_dropout.runtime.torch_private import PLAIN_CLASSES
@@ -21,7 +22,7 @@ NOT_PLAIN = f"its tensors are not plain {target.device_type} tensors, or a mode 
 
 
 class Link(tuple):
-    """A call that is not yet made: `(position, function, arguments, keywords)`.
+    """A call that is not yet made: `(step, position, function, arguments, keywords)`.
 
     The argument at `position` is its input, and may be another link. A plain tuple is the quickest to make.
     """
@@ -29,26 +30,20 @@ class Link(tuple):
     __slots__ = ()
 
     def call(self, input: Any) -> Any:
-        position, function, arguments, keywords = self
+        _, position, function, arguments, keywords = self
         return function(*arguments[:position], input, *arguments[position + 1 :], **keywords)
 
-    def step(self) -> Step | str:
-        position, function, arguments, keywords = self
-        if not position:
-            return step_of(function, arguments[1:], keywords)
-        is_sum = function in (operator.add, torch.add) and len(arguments) == 2 and not keywords
-        return Add(arguments[0], is_residual_first=True) if is_sum else "a function has been replaced"
+
+class Refused(NamedTuple):
+    """The result of a pattern's calls so far, once one of them has had to be made."""
+
+    result: Any
+    reason: str
 
 
 class Match(NamedTuple):
     pattern: Pattern
     owns_output: bool
-
-
-def reason_against(input: Any) -> str | None:
-    """What can be said before any step is read."""
-    is_plain = torch_private.is_plain_tensor(input) and target.serves(input) and torch_private.is_plain_thread()
-    return None if is_plain and not torch_private.has_function_mode() else NOT_PLAIN
 
 
 def reason_against_steps(steps: Sequence[Any], kinds: tuple[type, ...]) -> str | None:
@@ -64,63 +59,93 @@ def reason_against_steps(steps: Sequence[Any], kinds: tuple[type, ...]) -> str |
     return None if 0 < p < 1 else "its dropout's p is not between 0 and 1"
 
 
-def _is_foldable(bias: Any, input: torch.Tensor, weight: torch.Tensor, steps: list[Any]) -> bool:
+def _made(value: Any) -> Any:
+    if type(value) is Link:
+        return value.call(_made(value[3][value[1]]))
+    return value.result if type(value) is Refused else value
+
+
+def defer(position: int, function: Any, arguments: tuple, keywords: dict) -> Link | Refused:
+    """A call that is no known step, such as a hooked one, may change what comes after it. So it is made at once."""
+    step: Step | str
+    if type(arguments[position]) is Refused:
+        step = arguments[position].reason
+    elif is_dynamo_compiling():
+        step = "it is being compiled"
+    elif not position:
+        step = step_of(function, arguments[1:], keywords)
+    elif (function is operator.add or function is torch.add) and len(arguments) == 2 and not keywords:
+        step = Add(arguments[0], True)
+    else:
+        step = "a function has been replaced"
+    link = Link((step, position, function, arguments, keywords))
+    return Refused(_made(link), step) if type(step) is str else link
+
+
+def defer_linear(position: int, function: Any, arguments: tuple, keywords: dict) -> Any:
+    """For the Linear ahead of a pattern, which goes on without it unless it is bare."""
+    linear = None if is_dynamo_compiling() else bare_linear(function, arguments[1:], keywords)
+    return Link((linear, position, function, arguments, keywords)) if linear else function(*arguments, **keywords)
+
+
+def deferrers(pattern: Pattern, taken: range) -> list[Callable[..., Any]]:
+    """What stands in for each call that a match has taken."""
+    return [defer_linear] * (len(taken) - len(pattern.kinds)) + [defer] * len(pattern.kinds)
+
+
+def _foldable_bias(linear: Linear, input: torch.Tensor, steps: list[Any]) -> Any:
     """A residual of another shape is sure to be refused, and the Linear would then run twice."""
-    if type(bias) is not torch.nn.Parameter or bias.shape != weight.shape[:1]:
-        return False
-    residual = steps[1].residual if type(steps[1]) is Add else None
-    return residual is None or getattr(residual, "shape", None) == (*input.shape[:-1], len(bias))
+    weight, bias = linear
+    if type(bias) is not torch.nn.Parameter or bias.shape != (width := weight.shape[:1]):
+        return None
+    if type(steps[1]) is Add and getattr(steps[1].residual, "shape", None) != input.shape[:-1] + width:
+        return None
+    return bias
 
 
-def _attempt(match: Match, input: Any, links: list[Link]) -> tuple[Any, list[Link], str | None]:
-    """How far it got, the links that are left, and why."""
-    pattern, made, bias, is_bare = match.pattern, input, None, False
-    own_links = links[-len(pattern.kinds) :]
-    has_linear = len(links) > len(own_links)
+def _attempt(match: Match, last: Link) -> tuple[Any, str | None]:
+    """The result, and why no kernel made it."""
+    pattern, links, steps = match.pattern, [], []
+    input: Any = last
+    while type(input) is Link:
+        links.insert(0, input)
+        steps.insert(0, input[0])
+        input = input[3][input[1]]
+    linear = steps.pop(0) if len(steps) > len(pattern.kinds) else None
     # A kernel's call makes the dearer checks itself, but a Linear before it has to be spared in time.
-    if has_linear or type(input) is not torch.Tensor or input.is_nested or torch_private.has_function_mode():
-        reason = reason_against(input)
-        if reason:
-            return input, links, reason
-    steps: list[Any] = list(map(Link.step, own_links))
+    is_plain = type(input) in PLAIN_CLASSES and not input.is_nested and not torch_private.has_function_mode()
+    if not is_plain or (linear and not (target.serves(input) and torch_private.is_plain_thread())):
+        return _made(last), NOT_PLAIN
     if reason := reason_against_steps(steps, pattern.kinds):
-        return input, links, reason
-    if has_linear:
-        linear: Any = links[0].step()
-        is_bare = type(linear) is Linear and type(linear.weight) in PLAIN_CLASSES
-        if not is_bare:
-            made = links[0].call(input)
-        elif not _is_foldable(linear.bias, input, linear.weight, steps):
-            made = F.linear(input, *linear)
-        else:
-            bias = linear.bias
-            made = F.linear(input, linear.weight, None if pattern.bias is Bias.ADDED else bias.detach())
-    result = (
-        pattern.run(made, Around(bias, is_bare, match.owns_output), *steps) if type(made) in PLAIN_CLASSES else None
-    )
+        return _made(last), reason
+    bias = _foldable_bias(linear, input, steps) if linear else None
+    if bias is not None:
+        input = F.linear(input, linear.weight, None if pattern.bias is Bias.ADDED else bias.detach())
+    elif linear:
+        input = F.linear(input, *linear)
+    result = pattern.run(input, Around(bias, linear is not None, match.owns_output), *steps)
     if type(result) is torch.Tensor:
-        return result, [], None
-    return (made, own_links, result or NOT_PLAIN) if bias is None else (input, links, result or NOT_PLAIN)
+        return result, None
+    if bias is not None:
+        return _made(last), result or NOT_PLAIN
+    for link in links[-len(steps) :]:
+        input = link.call(input)
+    return input, result or NOT_PLAIN
 
 
-def finish(match: Match, module: torch.nn.Module, value: Any) -> Any:
-    """The result of a link, and of those before it."""
-    links: list[Link] = []
-    while type(value) is Link:
-        links.insert(0, value)
-        value = value[2][value[0]]
-    if not torch.compiler.is_compiling():
-        value, links, reason = _attempt(match, value, links)
-        records[module].note(reason)
-    for link in links:
-        value = link.call(value)
-    return value
+def finish(match: Match, module: torch.nn.Module, last: Link | Refused) -> Any:
+    """The result of a pattern's last call."""
+    if is_dynamo_compiling():
+        return _made(last)
+    result, reason = _attempt(match, last) if type(last) is Link else last
+    records[module].note(reason)
+    return result
 
 
 def twin_of(original: Any, twin: Callable[..., Any], module: torch.nn.Module, method: Any) -> Any:
     """A helper method's rewritten form, unless the method has been replaced since it was read."""
     if getattr(method, "__func__", None) is original and method.__self__ is module:
         return twin.__get__(module)
-    if not torch.compiler.is_compiling():
+    if not is_dynamo_compiling():
         records[module].note(f"its {original.__name__} has been replaced: call fuse() again")
     return method

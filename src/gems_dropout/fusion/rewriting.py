@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gems_dropout.fusion.chains import Link, Match, finish, twin_of
+from gems_dropout.fusion.chains import Match, deferrers, finish, twin_of
 from gems_dropout.fusion.matching import NO_PATTERN, best_match
 from gems_dropout.fusion.reading import source
 from gems_dropout.fusion.reading.flow import Method, Use, assigned_name, operands, reads
@@ -84,6 +84,7 @@ class _Chains:
 
     def __init__(self, methods: list[Method]) -> None:
         self.links: dict[ast.AST, Use] = {}
+        self.deferrers: dict[ast.AST, Callable[..., Any]] = {}
         self.ends: dict[ast.AST, Match] = {}
         starts = [Use(method, node) for method in methods for node in method.nodes() if operands(node)]
         dropouts = [use for use in starts if type(_guessed_step(use)) is Dropout]
@@ -109,6 +110,7 @@ class _Chains:
         if found := best_match([_guessed_step(use) for use in uses], at, is_changed_later=is_changed_later):
             pattern, taken = found
             self.links |= {uses[index].node: uses[index] for index in taken}
+            self.deferrers.update(zip([uses[index].node for index in taken], deferrers(pattern, taken), strict=True))
             last = uses[taken[-1]]
             self.ends[last.node] = Match(pattern, owns_output=_goes_only_to_a_linear(last))
 
@@ -132,8 +134,8 @@ class _Rewriter(ast.NodeTransformer):
             given[0] = ast.Name(ast.unparse(node.target), ast.Load())
         function = self._named(_callee(node)) if _callee(node) else node.func
         parts = source.call_as_data(function, given, getattr(node, "keywords", []))
-        link = ast.Tuple([ast.Constant(self._chains.links[node].position), *parts], ast.Load())
-        return ast.Call(self._named(Link), [link], [])
+        position = ast.Constant(self._chains.links[node].position)
+        return ast.Call(self._named(self._chains.deferrers[node]), [position, *parts], [])
 
     def visit(self, node: Any) -> Any:
         changed: Any = self.generic_visit(node)

@@ -132,6 +132,12 @@ def step_of(function: Any, arguments: Sequence = (), keywords: Any = None, *, he
         found = _STEPS[function](*arguments, **keywords) if keywords else _STEPS[function](*arguments)
     except (KeyError, TypeError):
         found = None
-    return (
-        f"no kernel does what {getattr(owner or function, '__name__', 'a callable')} does" if found is None else found
-    )
+    if found is None:
+        return f"no kernel does what {getattr(owner or function, '__name__', 'a callable')} does"
+    return found
+
+
+def bare_linear(function: Any, arguments: Sequence = (), keywords: Any = None) -> Linear | None:
+    """The call's step if it is a Linear that nothing hooks, wraps or quantises."""
+    step = step_of(function, arguments, keywords)
+    return step if type(step) is Linear and type(step.weight) in torch_private.PLAIN_CLASSES else None

@@ -83,6 +83,5 @@ def unfuse(model: Model) -> Model:
     check_model(model)
     seen = [module for module in model.modules() if unfused_class(module) or module in records]
     _install(dict.fromkeys(seen, Fusion(reason=NOT_FUSED)))
-    for module in seen:
-        records[module] = Record(records[module].fusion)
+    records.update({module: Record(Fusion(reason=NOT_FUSED)) for module in seen})  # without the counts
     return model

@@ -30,6 +30,12 @@ def _tile_size(width: int) -> int:
     return max(whole_row(width), LEAST_TILE)
 
 
+def _width_bound(width: int) -> int:
+    """In a tile of one row, each of a thread's vectors lies in another quarter. The last may be idle."""
+    columns = whole_row(width)
+    return 3 * columns // 4 if columns >= LEAST_TILE and 4 * width <= 3 * columns else columns
+
+
 def _split(draft: Draft, mask: RowMask, tensors: Sequence[Spec], resident_warps: int = 0) -> tuple[Rows, int]:
     """The tiles and a program's warps. Without `resident_warps`, each tile has a program of its own."""
     first, *others = tensors
@@ -73,7 +79,7 @@ def forward(
         moments = empty_rows(draft, arithmetic_type(input.dtype), (*input.shape[:-1], 2))
     rows, warps = _split(draft, mask, (input, residual))
     tensors = (output, total, moments, input, residual, *parameters)
-    constants = constant(centred), constant(shrinks and total_dtype == torch.float16)
+    constants = map(constant, (centred, shrinks and total_dtype == torch.float16, _width_bound(input.shape[-1])))
     arguments = (*tensors, mask.state, mask.scale, eps, rows, *geometry, *constants)
     # Left to fuse products itself, the compiler would round the row sums by where the key comes from.
     draft.launches.append(Launch(dropout_add_norm_kernel, rows.grid, arguments, warps))

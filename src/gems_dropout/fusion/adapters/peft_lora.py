@@ -12,12 +12,13 @@ import torch.nn.functional as F
 
 from gems_dropout.explicit.operands import cast
 from gems_dropout.fusion.adapters.guard import check_unchanged
-from gems_dropout.fusion.chains import NOT_PLAIN, reason_against, reason_against_steps
+from gems_dropout.fusion.chains import NOT_PLAIN, reason_against_steps
 from gems_dropout.fusion.patterns.linear import LINEAR, drop_into
 from gems_dropout.fusion.records import Fusion, records
-from gems_dropout.fusion.steps import Dropout, Identity, Linear, step_of
+from gems_dropout.fusion.steps import Dropout, Identity, Linear, bare_linear, step_of
+from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.floats import autocast_type
-from gems_dropout.runtime.torch_private import PLAIN_CLASSES
+from gems_dropout.runtime.targets import target
 
 CLASS = "peft.tuners.lora.layer.Linear"
 _DIGESTS = {
@@ -37,14 +38,9 @@ def _only_adapter(layer: Any) -> str | None:
     return names[0] if len(names) == 1 and names[0] not in layer.lora_variant else None
 
 
-def _bare_linear(module: torch.nn.Module) -> Linear | None:
-    step = step_of(module)
-    return step if type(step) is Linear and type(step.weight) in PLAIN_CLASSES else None
-
-
 def _factors(hidden: torch.Tensor, up: torch.nn.Module, scaling: Any) -> tuple | None:
     """The update's two matrices, if one `addmm` can do its product, its scaling and the sum."""
-    linear = _bare_linear(up)
+    linear = bare_linear(up)
     if not linear or linear.bias is not None or type(scaling) not in (float, int):
         return None
     return hidden.view(-1, hidden.shape[-1]), cast(linear.weight, hidden.dtype).t()
@@ -80,8 +76,9 @@ def _attempt(layer: Any, x: Any) -> Outcome:
     name = _only_adapter(layer)
     if name is None:
         return None, "it has no single plain adapter that is active and unmerged"
-    if reason := reason_against(x):
-        return None, reason
+    is_plain = torch_private.is_plain_tensor(x) and target.serves(x) and torch_private.is_plain_thread()
+    if not is_plain or torch_private.has_function_mode():
+        return None, NOT_PLAIN
     dropout, down, up, scaling = layer.lora_dropout[name], layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
     steps: list[Any] = [step_of(dropout), step_of(down)]
     if type(steps[0]) is Identity:
@@ -90,7 +87,7 @@ def _attempt(layer: Any, x: Any) -> Outcome:
         return None, reason
     dtype = steps[1].weight.dtype if getattr(layer, "cast_input_dtype_enabled", True) else x.dtype
     drop = functools.partial(drop_into, steps[1], x, steps[0].p, dtype=dtype)
-    if base := _bare_linear(layer.base_layer):
+    if base := bare_linear(layer.base_layer):
         return _over_bare_base(base, x, drop, up, scaling)
     result = layer.base_layer(x)  # It may draw random numbers, and peft calls it first.
     hidden = drop()

@@ -40,6 +40,7 @@ def dropout_add_norm_kernel(
     residual_layout: RowLayout,
     CENTRED: tl.constexpr,
     SHRINKS: tl.constexpr,
+    WIDEST: tl.constexpr,
 ) -> None:
     tile = row_tile(rows, 0)
     row, _, _, valid = tile
@@ -56,6 +57,9 @@ def dropout_add_norm_kernel(
         total = total * factor if residual_ptr is None else tl.fma(total, factor, residual.to(total.dtype))
     elif residual_ptr is not None:
         total += residual
+    if rows.block_columns > WIDEST:
+        # The compiler can tell which registers this clears, and drops their share of Philox.
+        total = tl.where(tl.arange(0, rows.block_columns)[None, :] < WIDEST, total, 0)
     if total_ptr is not None:
         store_rows(total_ptr, tile, rows, total)
 
