@@ -22,7 +22,7 @@ from gems_dropout.explicit.keep_mask import KEEP_MASK
 from gems_dropout.explicit.keys import Key, key_tensor
 from gems_dropout.explicit.library import is_plain_eager
 from gems_dropout.explicit.sharding import Whole, replicated_like, shards_of, splits_products
-from gems_dropout.ops.dropout_linear import MAX_RANK
+from gems_dropout.ops.dropout_linear import takes_rank
 from gems_dropout.ops.portable_dropout import ALPHA, INVERTED, UNSCALED
 from gems_dropout.recompute.scope import current_scope
 from gems_dropout.runtime.floats import autocast_type, uses_tf32
@@ -315,7 +315,7 @@ def dropout_linear(
             return output
     arguments.check_call(input, p, key, generator)
     arguments.check_linear(input, weight, bias)
-    if not (is_dropping and 0 < weight.shape[0] <= MAX_RANK and input.numel()) or splits_products(input, weight):
+    if not (is_dropping and takes_rank(weight.shape[0]) and input.numel()) or splits_products(input, weight):
         hidden = dropout(input, p, training, key=key, generator=generator)
         weight, bias = (replicated_like(each, input) for each in (weight, bias))
         return torch.nn.functional.linear(

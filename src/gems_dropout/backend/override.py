@@ -12,7 +12,7 @@ from gems_dropout.backend.eligibility import is_identity, is_small
 from gems_dropout.backend.registration import Registration
 from gems_dropout.backend.stats import counters
 from gems_dropout.backend.table import Op
-from gems_dropout.backend.threads import caller, has_other_callers, want_stock
+from gems_dropout.backend.threads import as_stock, caller, has_other_callers
 from gems_dropout.runtime import replay, torch_private
 from gems_dropout.runtime.generator import generator_lock, rewound_on_error
 from gems_dropout.runtime.native import loading
@@ -22,18 +22,9 @@ from gems_dropout.runtime.targets import is_capturing
 from gems_dropout.runtime.torch_private import hidden_from_dynamo
 
 
-def _throughout(stock: Callable[..., Any], keyset: Any, arguments: tuple) -> Any:
-    try:
-        want_stock(True)
-        with generator_lock:
-            return stock(keyset, *arguments)
-    finally:
-        want_stock(False)
-
-
 def _to_stock(route: Route, stock: Callable[..., Any], keyset: Any, arguments: tuple) -> Any:
     if route is Route.STOCK_THROUGHOUT:
-        return _throughout(stock, keyset, arguments)
+        return as_stock(stock, keyset, *arguments)
     if route is Route.REWOUND and not is_capturing(arguments[0].device):
         with rewound_on_error(arguments[0].device):
             return stock(keyset, *arguments)
@@ -119,7 +110,7 @@ class Override:
                 return self._answer(stock, keyset, arguments, is_unchanged)
             small_calls.value += 1
             if self._native:
-                return _throughout(stock, keyset, arguments)
+                return as_stock(stock, keyset, *arguments)
             try:  # The same without its three frames, since this is most of the Python replayer's calls.
                 caller.wants_stock = True
                 with generator_lock:

@@ -1,7 +1,10 @@
 """What the backend knows about the threads that call it."""
 
 import threading
+from collections.abc import Callable
+from typing import Any
 
+from gems_dropout.runtime.generator import generator_lock
 from gems_dropout.runtime.native import loading
 
 _callers: set[int] = set()
@@ -23,6 +26,16 @@ def want_stock(is_wanted: bool) -> None:
     caller.wants_stock = is_wanted
     if loading.module is not None:
         loading.module.want_stock(is_wanted)
+
+
+def as_stock(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The function's result, with every override passing this thread's calls on."""
+    try:
+        want_stock(True)
+        with generator_lock:
+            return function(*arguments)
+    finally:
+        want_stock(False)
 
 
 def has_other_callers() -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gems_dropout.fusion.analysis import analyse
-from gems_dropout.fusion.records import Record, records
+from gems_dropout.fusion.records import Record, records, remember
 from gems_dropout.runtime import torch_private
 
 MAX_CLASSES = 1024
@@ -23,7 +23,7 @@ def unfused_class(module: torch.nn.Module) -> Any:
 
 def record_of(module: torch.nn.Module) -> Record:
     """For a module of a fused class. A copy or a loaded one is read when it is first needed."""
-    return records.get(module) or records.setdefault(module, Record(analyse(module, unfused_class(module))))
+    return records.get(id(module)) or remember(module, Record(analyse(module, unfused_class(module))))
 
 
 def revive(constructor: Callable[..., Any], arguments: tuple) -> Any:
@@ -34,12 +34,12 @@ def revive(constructor: Callable[..., Any], arguments: tuple) -> Any:
 
 
 def _forward_over(base: Any) -> Callable[..., Any]:
-    is_compiling, find_record = torch.compiler.is_compiling, record_of
+    is_compiling, known, find_record, id_of = torch.compiler.is_compiling, records.get, record_of, id
 
     def forward(self: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
         if is_compiling():
             return base.forward(self, *arguments, **keywords)
-        return find_record(self).call(base.forward, self, arguments, keywords)
+        return (known(id_of(self)) or find_record(self)).call(base.forward, self, arguments, keywords)
 
     # TorchScript reads the original's source, and looks its names up in this function's globals.
     names = getattr(inspect.unwrap(base.forward), "__globals__", globals())
@@ -58,7 +58,7 @@ def _fused_class(base: Any) -> type:
 
     def replicate(self: torch.nn.Module) -> torch.nn.Module:
         replica = getattr(base, torch_private.REPLICATE)(self)
-        records[replica] = record_of(self)
+        remember(replica, record_of(self))
         return replica
 
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}

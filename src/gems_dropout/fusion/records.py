@@ -59,4 +59,12 @@ class Record:
                 self.last_fallback = NOT_DROPPING
 
 
-records: weakref.WeakKeyDictionary[torch.nn.Module, Record] = weakref.WeakKeyDictionary()
+records: dict[int, Record] = {}  # by the module's id, which is quicker than a weak key
+
+
+def remember(module: torch.nn.Module, record: Record) -> Record:
+    """For as long as the module lives."""
+    if id(module) not in records:
+        weakref.finalize(module, records.pop, id(module), None).atexit = False
+    records[id(module)] = record
+    return record

@@ -39,8 +39,8 @@ class Report(list[Site]):
 def _record_for(module: torch.nn.Module) -> Record:
     if unfused_class(module):
         return record_of(module)
-    if module in records:
-        return records[module]
+    if id(module) in records:
+        return records[id(module)]
     fusion = analyse(module, type(module))
     return Record(Fusion(reason=NOT_FUSED if fusion.forward else fusion.reason))
 

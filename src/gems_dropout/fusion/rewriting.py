@@ -14,6 +14,7 @@ import torch
 
 from gems_dropout.fusion.chains import Match, deferrers, finish, twin_of
 from gems_dropout.fusion.matching import NO_PATTERN, best_match
+from gems_dropout.fusion.patterns.pattern import Around
 from gems_dropout.fusion.reading import source
 from gems_dropout.fusion.reading.flow import Method, Use, assigned_name, operands, reads
 from gems_dropout.fusion.records import Fusion
@@ -112,7 +113,7 @@ class _Chains:
             self.links |= {uses[index].node: uses[index] for index in taken}
             self.deferrers.update(zip([uses[index].node for index in taken], deferrers(pattern, taken), strict=True))
             last = uses[taken[-1]]
-            self.ends[last.node] = Match(pattern, owns_output=_goes_only_to_a_linear(last))
+            self.ends[last.node] = Match(pattern, Around(owns_output=_goes_only_to_a_linear(last)))
 
 
 class _Rewriter(ast.NodeTransformer):

@@ -8,7 +8,7 @@ import torch
 
 from gems_dropout.fusion.analysis import analyse, own_children
 from gems_dropout.fusion.classes import class_for, unfused_class
-from gems_dropout.fusion.records import Fusion, Record, records
+from gems_dropout.fusion.records import Fusion, Record, records, remember
 from gems_dropout.fusion.steps import step_of
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -57,8 +57,10 @@ def _install(fusions: dict[torch.nn.Module, Fusion]) -> None:
             module.__class__ = old_class
         raise
     for module, fusion in fusions.items():
-        if fusion.forward or fusion.reason or module in records:
-            records.setdefault(module, Record(fusion)).fusion = fusion
+        if id(module) in records:
+            records[id(module)].fusion = fusion
+        elif fusion.forward or fusion.reason:
+            remember(module, Record(fusion))
 
 
 def fuse(model: Model, *, exclude: Iterable[str] = ()) -> Model:
@@ -81,7 +83,8 @@ def fuse(model: Model, *, exclude: Iterable[str] = ()) -> Model:
 def unfuse(model: Model) -> Model:
     """Give each module of the model its own class and `forward` back."""
     check_model(model)
-    seen = [module for module in model.modules() if unfused_class(module) or module in records]
+    seen = [module for module in model.modules() if unfused_class(module) or id(module) in records]
     _install(dict.fromkeys(seen, Fusion(reason=NOT_FUSED)))
-    records.update({module: Record(Fusion(reason=NOT_FUSED)) for module in seen})  # without the counts
+    for module in seen:
+        remember(module, Record(Fusion(reason=NOT_FUSED)))  # The counts start again.
     return model

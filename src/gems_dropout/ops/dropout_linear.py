@@ -38,7 +38,6 @@ WIDE_BACKWARD = {
     256: Tiling(16, 64, stages=2, programs=2, warps=8),
     1024: Tiling(16, 32, stages=2, programs=2, warps=8),
 }
-WIDEST_TILE = 128
 
 
 class Precision(NamedTuple):
@@ -46,6 +45,10 @@ class Precision(NamedTuple):
 
     dtype: torch.dtype
     tf32: bool
+
+
+def takes_rank(rank: int) -> bool:
+    return 0 < rank <= MAX_RANK
 
 
 def _product(weight: TensorSpec, precision: Precision) -> Product:
@@ -69,23 +72,23 @@ def _tiling(tilings: dict[int, Tiling], draft: Draft, product: Product, precisio
 def _split(draft: Draft, mask: RowMask, tiling: Tiling, weight: TensorSpec, *tensors: Spec) -> Rows:
     first, *others = tensors
     assert first
-    if weight.shape[1:] != first.shape[-1:] or not 0 < weight.shape[0] <= MAX_RANK:
+    if weight.shape[1:] != first.shape[-1:] or not takes_rank(weight.shape[0]):
         raise RuntimeError(f"a fused kernel cannot multiply {tuple(first.shape)} by the weight {tuple(weight.shape)}")
     programs = tiling.programs * draft.chip.multiprocessors
     return split_rows(
         first.shape,
         columns=tiling.columns,
         tile_size=tiling.rows * tiling.columns,
-        index_type=row_index_type(mask, first, *others, reach=_reach(first, weight, programs)),
+        index_type=row_index_type(mask, first, *others, reach=_reach(first, weight, programs * tiling.columns)),
         programs=programs,
         interpreted=draft.chip.interpreted,
     )
 
 
-def _reach(input: TensorSpec, weight: TensorSpec, programs: int) -> int:
+def _reach(input: TensorSpec, weight: TensorSpec, summed_columns: int) -> int:
     """A bound on the offsets into the output, the weight and the partial sums."""
     rank, width = weight.shape
-    return max(input.numel // width * rank, weight.numel + programs * rank * WIDEST_TILE)
+    return max(input.numel // width * rank, weight.numel + rank * summed_columns)
 
 
 def forward(

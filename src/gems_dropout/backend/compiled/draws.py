@@ -16,7 +16,7 @@ from gems_dropout.backend.call_log import Recorder
 from gems_dropout.backend.clearance import clearance
 from gems_dropout.backend.stats import counters
 from gems_dropout.backend.table import OPS
-from gems_dropout.backend.threads import want_stock
+from gems_dropout.backend.threads import as_stock
 from gems_dropout.ops.packed_mask import byte_count, write_bits, write_draw
 from gems_dropout.rng.stock import draw_fused, draw_noise
 from gems_dropout.runtime.plan import ALIGNMENT, Declined, Plan, TensorSpec, spec_of
@@ -72,14 +72,10 @@ def _stocks_bits(dropped: Dropped) -> torch.Tensor:
     size = dropped.offset + extent(dropped.shape, dropped.strides)
     memory = torch.empty(size, dtype=dropped.dtype, device=dropped.device)
     like = memory.as_strided(dropped.shape, dropped.strides, dropped.offset)
-    want_stock(True)
-    try:
-        if OPS[dropped.op].noise:
-            keep = like.bernoulli_(dropped.keep_probability)
-        else:
-            keep = torch.native_dropout(like, 1 - dropped.keep_probability, True)[1]
-    finally:
-        want_stock(False)
+    if OPS[dropped.op].noise:
+        keep = as_stock(like.bernoulli_, dropped.keep_probability)
+    else:
+        keep = as_stock(torch.native_dropout, like, 1 - dropped.keep_probability, True)[1]
     count = keep.numel()
     flat = F.pad(keep.permute(list(dropped.order)).flatten().to(torch.uint8), (0, 8 * byte_count(count) - count))
     return (flat.view(-1, 8) << torch.arange(8, dtype=torch.uint8, device=flat.device)).sum(1, dtype=torch.uint8)

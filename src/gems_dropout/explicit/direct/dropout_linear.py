@@ -9,7 +9,7 @@ from gems_dropout.explicit import arguments
 from gems_dropout.explicit.direct.calls import Direct
 from gems_dropout.explicit.dropout_linear import Gradients
 from gems_dropout.ops import dropout_linear as planners
-from gems_dropout.ops.dropout_linear import MAX_RANK, Precision
+from gems_dropout.ops.dropout_linear import Precision, takes_rank
 from gems_dropout.ops.rowwise import RowMask, Spec, are_packed, given_mask, needing_grad
 from gems_dropout.runtime.plan import Declined, Derivative, Draft, Plan, TensorSpec
 from gems_dropout.tiling.strides import row_major
@@ -59,7 +59,7 @@ class _Call(NamedTuple):
 
     def fits(self, input: torch.Tensor) -> bool:
         arguments.check_linear(input, self.weight, self.bias)
-        return 0 < len(self.weight) <= MAX_RANK and all(each is None or each.is_contiguous() for each in self[:2])
+        return takes_rank(len(self.weight)) and all(each is None or each.is_contiguous() for each in self[:2])
 
     def plan(self, draft: Draft, input: TensorSpec, key: Any, p: float) -> Plan:
         operands, strides = (input, self.weight, self.bias), row_major(input.shape)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from gems_dropout.explicit.operands import cast
 from gems_dropout.fusion.adapters.guard import check_unchanged
-from gems_dropout.fusion.chains import NOT_PLAIN, reason_against_steps
+from gems_dropout.fusion.chains import NOT_PLAIN, reason_against
 from gems_dropout.fusion.patterns.linear import LINEAR, drop_into
 from gems_dropout.fusion.records import Fusion, records
 from gems_dropout.fusion.steps import Dropout, Identity, Linear, bare_linear, step_of
@@ -83,7 +83,7 @@ def _attempt(layer: Any, x: Any) -> Outcome:
     steps: list[Any] = [step_of(dropout), step_of(down)]
     if type(steps[0]) is Identity:
         steps[0] = Dropout(p=0)
-    if reason := reason_against_steps(steps, LINEAR.kinds):
+    if reason := reason_against(steps[0], Dropout) or reason_against(steps[1], Linear):
         return None, reason
     dtype = steps[1].weight.dtype if getattr(layer, "cast_input_dtype_enabled", True) else x.dtype
     drop = functools.partial(drop_into, steps[1], x, steps[0].p, dtype=dtype)
@@ -106,7 +106,7 @@ def _forward(original: Any, helpers: list, layer: Any, /, x: Any, *arguments: An
         reason = "it was given more than its input"
     else:
         result, reason = _attempt(layer, x)
-    records[layer].note(reason)
+    records[id(layer)].note(reason)
     return original(layer, x, *arguments, **keywords) if result is None else result
 
 

@@ -8,6 +8,7 @@ import torch
 from gems_dropout.fusion.adapters.guard import check_unchanged
 from gems_dropout.fusion.chains import Match, deferrers, finish
 from gems_dropout.fusion.matching import best_match
+from gems_dropout.fusion.patterns.pattern import Around
 from gems_dropout.fusion.records import Fusion, records
 from gems_dropout.fusion.steps import Dropout, Identity, Linear, step_of
 
@@ -18,7 +19,7 @@ _DIGESTS = {"forward": {"11c26555da74"}}
 def _forward(length: int, linked: dict[int, Any], ends: dict[int, Match], self: torch.nn.Sequential, input: Any) -> Any:
     children = list(self)
     if len(children) != length:
-        records[self].note("its children have changed: call fuse() again")
+        records[id(self)].note("its children have changed: call fuse() again")
         return torch.nn.Sequential.forward(self, input)
     for at, child in enumerate(children):
         input = linked[at](0, child, (input,), {}) if at in linked else child(input)
@@ -35,7 +36,7 @@ def adapt(module: Any, owner: type) -> Fusion:
         if type(step) is Dropout and (found := best_match(steps, at)):
             pattern, taken = found
             later = (steps[index] for index in range(taken.stop, len(steps)) if type(steps[index]) is not Identity)
-            ends[taken[-1]] = Match(pattern, owns_output=type(next(later, None)) is Linear)
+            ends[taken[-1]] = Match(pattern, Around(owns_output=type(next(later, None)) is Linear))
             linked.update(zip(taken, deferrers(pattern, taken), strict=True))
             steps[taken[-1]] = None  # It cannot also open the next pattern.
     if not ends:

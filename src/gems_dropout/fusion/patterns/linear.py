@@ -10,7 +10,7 @@ from gems_dropout.explicit.rows import column_sums, wide_sum
 from gems_dropout.fusion.patterns.pattern import Around, Bias, Pattern
 from gems_dropout.fusion.planning import Planning, Unfit, fused_kernel
 from gems_dropout.fusion.steps import Dropout, Linear
-from gems_dropout.ops.dropout_linear import MAX_RANK, Precision
+from gems_dropout.ops.dropout_linear import MAX_RANK, Precision, takes_rank
 from gems_dropout.ops.rowwise import Spec, are_packed, needing_grad
 from gems_dropout.runtime.floats import arithmetic_type, autocast_type, uses_tf32
 from gems_dropout.runtime.plan import Draw, Plan, TensorSpec
@@ -18,7 +18,7 @@ from gems_dropout.tiling.strides import preserved_strides
 
 
 def _check(input: TensorSpec, weight: Any, bias: Spec) -> None:
-    if not weight or weight.shape[1:] != input.shape[-1:] or not 0 < weight.shape[0] <= MAX_RANK:
+    if not weight or weight.shape[1:] != input.shape[-1:] or not takes_rank(weight.shape[0]):
         raise Unfit(f"its Linear does not take the input to 1 to {MAX_RANK} outputs")
     if (bias and bias.shape != weight.shape[:1]) or not are_packed(weight, bias):
         raise Unfit("its Linear's parameters are not packed rows")
@@ -65,7 +65,7 @@ def _run(input: torch.Tensor, around: Around, dropout: Dropout, linear: Linear) 
 
 def _is_narrow(dropout: Dropout, linear: Linear) -> bool:
     weight = linear.weight
-    return isinstance(weight, torch.Tensor) and not torch.nn.parameter.is_lazy(weight) and len(weight) <= MAX_RANK
+    return isinstance(weight, torch.Tensor) and not torch.nn.parameter.is_lazy(weight) and takes_rank(len(weight))
 
 
 LINEAR = Pattern("dropout, linear", (Dropout, Linear), _run, _is_narrow, Bias.IGNORED, saves_input=True)
