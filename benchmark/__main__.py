@@ -3,9 +3,12 @@
 import argparse
 import concurrent.futures
 import importlib.metadata
+import importlib.util
 import json
 import multiprocessing
 import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,7 +17,7 @@ import triton
 from tqdm import tqdm
 
 import gems_dropout
-from benchmark import compiled, host, kernels, plots, report, steps
+from benchmark import compiled, host, kernels, plots, report, steps, targets
 from benchmark.cases import CASES, FULL_SIZE
 from benchmark.contenders import OURS, peer_versions
 from benchmark.kernels import Job
@@ -37,16 +40,24 @@ def _compile_in_parallel(jobs: list[Job]) -> None:
         list(tqdm(pool.map(kernels.warm_up, jobs), "compiling", len(jobs)))
 
 
-def _machine(parts: list[str]) -> dict[str, str]:
-    has_models = not {"steps", "compiled"}.isdisjoint(parts)
+def _machine() -> dict[str, str]:
     ours = {"PyTorch": torch.__version__, "Triton": triton.__version__, OURS: gems_dropout.__version__}
-    models = {name: importlib.metadata.version(name) for name in ("transformers", "peft", "timm") if has_models}
+    libraries = filter(importlib.util.find_spec, ("transformers", "peft", "timm"))
+    models = {name: importlib.metadata.version(name) for name in libraries}
     return {"GPU": torch.cuda.get_device_name(), **ours, **peer_versions(), **models}
 
 
-def _measure(parts: list[str], pattern: str, file: Path) -> None:
+def _checked_out_commit() -> str | None:
+    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    result = shutil.which("git") and subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    return result.stdout.strip() if result else None
+
+
+def _measure(parts: list[str], pattern: str, file: Path, commit: str) -> None:
+    """Each part replaces its like in the file, and the other parts stay."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Idle pools would disturb the host's times.
-    results: dict = {"machine": _machine(parts)}
+    results = json.loads(file.read_text()) if file.exists() else {}
+    run = {"commit": commit, **_machine()}
     if not gems_dropout.runtime.is_native():
         print("These figures are the Python replayer's.", file=sys.stderr)
     jobs = {part: _jobs(part, pattern) for part in ("kernels", "sweep") if part in parts}
@@ -61,6 +72,7 @@ def _measure(parts: list[str], pattern: str, file: Path) -> None:
         else:
             measure, items = (steps.measure, models) if part == "steps" else (kernels.measure, jobs[part])
             results[part] = [row for item in tqdm(items, part) for row in measure(item)]
+        results.setdefault("runs", {})[part] = run
         rounded = json.dumps(json.loads(json.dumps(results), parse_float=lambda digits: round(float(digits), 2)))
         file.write_text(rounded.replace("}, {", "},\n{") + "\n")
         torch.cuda.empty_cache()
@@ -73,6 +85,7 @@ def main() -> None:
         "--case", default="", metavar="TEXT", help="only the ops and workloads whose names contain this"
     )
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), metavar="DIRECTORY")
+    parser.add_argument("--commit", default=_checked_out_commit(), help="what the results name; by default git says")
     parser.add_argument("--redraw", action="store_true", help="measure nothing, and use the JSON that is there")
     options = parser.parse_args()
     file = options.output / "results.json"
@@ -81,10 +94,12 @@ def main() -> None:
             sys.exit("The benchmark needs a GPU, with Triton's interpreter off.")
         if not any(options.case in name for name in (*CASES, *steps.MODELS, *compiled.MODELS)):
             parser.error(f"no case's name contains {options.case!r}")
+        if not options.commit:
+            parser.error("this is no git checkout, so name its commit with --commit")
         options.output.mkdir(parents=True, exist_ok=True)
-        _measure(options.parts, options.case, file)
+        _measure(options.parts, options.case, file, options.commit)
     results = json.loads(file.read_text())
-    print(report.markdown(results))
+    print(report.markdown(results), targets.verdict(results), sep="\n\n")
     plots.draw(results, options.output)
     if any(row["contender"].startswith(OURS) for row in report.failures(results)):
         sys.exit("gems_dropout failed a case.")

@@ -1,4 +1,4 @@
-"""Costs that the host decides. As a program it prints the small calls, for a replayer that the environment chooses."""
+"""Costs that the host decides. As a program it prints those of the replayer that the environment chooses."""
 
 import contextlib
 import functools
@@ -25,6 +25,7 @@ from gems_dropout.runtime.planned import forget_plans
 
 TURNS = 21
 CALLS = 200
+NATIVE, PYTHON, PYTHON_SERVING_ALL = "native replayer", "Python replayer", "Python replayer, min_elements=0"
 
 
 class SmallCall(NamedTuple):
@@ -95,7 +96,29 @@ def small_calls() -> list[dict]:
     return rows
 
 
-def _python_replayers_calls() -> list[dict]:
+def by_size() -> list[dict]:
+    """Wall microseconds of `F.dropout` with its backward, in bf16."""
+    contexts = {STOCK: contextlib.nullcontext, NATIVE: enabled}
+    if not gems_dropout.runtime.is_native():
+        serving_all = functools.partial(enabled, min_elements=0)
+        contexts = {STOCK: contextlib.nullcontext, PYTHON: enabled, PYTHON_SERVING_ALL: serving_all}
+    rows = []
+    for count in [2**power for power in range(10, 29, 2)]:
+        input = torch.randn(count, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        step = _calling(
+            lambda input, grad: torch.autograd.grad(F.dropout(input, P), input, grad), input, input.detach()
+        )
+        samplers = {name: functools.partial(timing.wall_time, step, 30, context) for name, context in contexts.items()}
+        times = timing.in_turns(samplers, TURNS)
+        rows += [{"count": count, "replayer": name, STOCK: times[STOCK], OURS: times[name]} for name in [*times][1:]]
+    return rows
+
+
+def _of_this_replayer() -> dict[str, list[dict]]:
+    return {"calls": small_calls(), "sizes": by_size()}
+
+
+def _of_the_python_replayer() -> dict[str, list[dict]]:
     command, environment = [sys.executable, "-m", __name__], os.environ | {"GEMS_DROPOUT_NATIVE": "0"}
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
@@ -136,8 +159,9 @@ def cpu_ms() -> dict[str, float]:
 
 
 def measure() -> dict:
-    return {"calls": small_calls() + _python_replayers_calls(), "costs": one_off_costs(), "cpu_ms": cpu_ms()}
+    ours, pythons = _of_this_replayer(), _of_the_python_replayer()
+    return {**{name: ours[name] + pythons[name] for name in ours}, "costs": one_off_costs(), "cpu_ms": cpu_ms()}
 
 
 if __name__ == "__main__":
-    print(json.dumps(small_calls()))
+    print(json.dumps(_of_this_replayer()))

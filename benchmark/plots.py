@@ -3,10 +3,14 @@
 import math
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchmark.compiled import EAGER_MASKS
 from benchmark.contenders import COMPILED, OURS, STOCK
-from benchmark.report import copies, grouped
+from benchmark.report import HEADLINE, copies, grouped
+from benchmark.steps import DROPOUT_OFF, FUSE, RECOMPUTED, STOCK_AGAIN
+from benchmark.workloads import WORKLOADS
 
 COLOURS = {
     OURS: "#0072b2",
@@ -15,6 +19,14 @@ COLOURS = {
     "FlagGems": "#009e73",
     "flash-attention": "#cc79a7",
 }
+VARIANT_COLOURS = {
+    STOCK_AGAIN: "#000000",
+    OURS: "#0072b2",
+    FUSE: "#009e73",
+    RECOMPUTED: "#cc79a7",
+    DROPOUT_OFF: "#bbbbbb",
+}
+HEADLINE_WORKLOADS = 10
 
 
 def _finish(figure: Figure, title: str, path: Path) -> None:
@@ -55,7 +67,58 @@ def _sweep(rows: list[dict], gpu: str, path: Path) -> None:
     _finish(figure, f"Wall time of forward plus backward in µs, bf16, on an {gpu}", path)
 
 
+def _bars(axes: Axes, groups: dict, base: str, colours: dict[str, str], of: str) -> None:
+    """Each variant over `base`, as a bar that starts at 1."""
+    height = 0.8 / max(len(colours), 2)
+    for at, group in enumerate(groups.values()):
+        for slot, (variant, colour) in enumerate(colours.items()):
+            ratio, place = group[variant][of] / group[base][of], at + height * (slot - (len(colours) - 1) / 2)
+            bar = axes.barh(place, ratio - 1, height, left=1, color=colour, label=HEADLINE.get(variant, variant))
+            axes.bar_label(bar, [f"{ratio:.2f}"], padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.use_sticky_edges = False
+    axes.margins(0.1, 0.01)
+    axes.set_yticks(range(len(groups)), list(groups))
+    axes.yaxis.set_inverted(True)
+
+
+def _steps(results: dict, path: Path) -> None:
+    eager = [row for row in results["steps"] if row["model"] in list(WORKLOADS)[:HEADLINE_WORKLOADS]]
+    panels = [(eager, STOCK, VARIANT_COLOURS, "stock's")]
+    if "compiled" in results:
+        panels.append((results["compiled"], COMPILED, {EAGER_MASKS: COLOURS[COMPILED]}, "torch.compile's"))
+    figure = Figure((11, 9), layout="constrained")
+    grid = figure.subplots(len(panels), 2, sharey="row", squeeze=False, height_ratios=[6, 1][: len(panels)])
+    for pair, (rows, base, colours, whose) in zip(grid, panels, strict=True):
+        for axes, (of, title) in zip(pair, {"step_ms": "Step time", "peak_bytes": "Peak memory"}.items(), strict=True):
+            _bars(axes, grouped(rows, lambda row: row["model"], "variant"), base, colours, of)
+            axes.set_xlabel(f"{title} over {whose}")
+    _finish(figure, f"Whole training steps on an {results['runs']['steps']['GPU']} (left is better)", path)
+
+
+def _replayers(host: dict, gpu: str, path: Path) -> None:
+    figure = Figure((11, 4.5), layout="constrained")
+    absolute, relative = figure.subplots(1, 2, sharex=True)
+    for at, (name, sizes) in enumerate(grouped(host["sizes"], lambda row: row["replayer"], "count").items()):
+        ours, stock = ([row[each] for row in sizes.values()] for each in (OURS, STOCK))
+        if not at:
+            absolute.loglog(list(sizes), stock, ".-", color=COLOURS[STOCK], label=STOCK)
+        absolute.loglog(list(sizes), ours, ".-", color=f"C{at}", label=name)
+        relative.plot(list(sizes), [mine / theirs for mine, theirs in zip(ours, stock, strict=True)], ".-", c=f"C{at}")
+    relative.axhline(1, color=COLOURS[STOCK])
+    absolute.set(xlabel="elements", ylabel="µs")
+    relative.set(xlabel="elements", ylabel="over stock's, in the same process")
+    absolute.set_xscale("log", base=2)
+    _finish(figure, f"Wall time of F.dropout with its backward, bf16, on an {gpu}", path)
+
+
 def draw(results: dict, directory: Path) -> None:
-    for part, plot in (("kernels", _kernels), ("sweep", _sweep)):
+    if "steps" in results:
+        _steps(results, directory / "steps.png")
+    for part, name, plot in [
+        ("kernels", "kernels", _kernels),
+        ("sweep", "sweep", _sweep),
+        ("host", "replayers", _replayers),
+    ]:
         if part in results:
-            plot(results[part], results["machine"]["GPU"], directory / f"{part}.png")
+            plot(results[part], results["runs"][part]["GPU"], directory / f"{name}.png")

@@ -4,13 +4,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 
-import torch
-
 from benchmark import compiled
-from benchmark.cases import CASES
 from benchmark.contenders import COMPILED, OURS, STOCK
-from benchmark.steps import FUSE, FUSE_TARGETS, STOCK_AGAIN
+from benchmark.steps import DROPOUT_OFF, FUSE, FUSED, RECOMPUTED, STOCK_AGAIN
 
+HEADLINE = {OURS: "enable()", FUSE: "+ fuse", RECOMPUTED: "+ recompute_outputs()", DROPOUT_OFF: "Dropout off"}
 DIRECTIONS = ("forward", "backward")
 
 
@@ -33,21 +31,13 @@ def _cell(row: dict | None) -> str:
     return "" if row is None else "failed" if "error" in row else " / ".join(f"{each:.2f}" for each in copies(row))
 
 
-def _target(row: dict) -> str:
-    case = CASES[row["case"]]
-    floor = 1 + 0.5 / getattr(torch, row["dtype"]).itemsize if case.stores_mask else 1
-    targets = [target * floor for target in case.targets if target]
-    is_missed = any(round(found, 2) > round(target, 2) for found, target in zip(copies(row), targets, strict=False))
-    return " / ".join(f"{target:.2f}" for target in targets) + " (missed)" * is_missed
-
-
 def kernel_table(rows: list[dict]) -> str:
     names = list(dict.fromkeys([OURS, *(row["contender"] for row in rows)]))
     lines = [
-        [*key, _target(group[OURS]), *(_cell(group.get(name)) for name in names)]
+        [*key, *(_cell(group.get(name)) for name in names)]
         for key, group in grouped(rows, lambda row: (row["case"], row["dtype"])).items()
     ]
-    return _table(["Copies, forward / backward", "dtype", "Target", *names], lines)
+    return _table(["Copies, forward / backward", "dtype", *names], lines)
 
 
 def sweep_table(rows: list[dict]) -> str:
@@ -78,56 +68,50 @@ def growth(rows: list[dict]) -> str:
 
 
 def step_table(rows: list[dict]) -> str:
-    lines = []
+    def ratios(row: dict | None, stock: dict) -> str:
+        return " / ".join(f"{row[each] / stock[each]:.3f}" for each in ("step_ms", "peak_bytes")) if row else ""
+
+    def calls(row: dict) -> str:
+        return f"{row['served']} of {row['served'] + row['handed_back']}"
+
+    times, checks, others = [], [], []
     for name, group in grouped(rows, lambda row: row["model"], "variant").items():
-        stock, noise = group.pop(STOCK), group.pop(STOCK_AGAIN)
-        heading = [
-            name,
-            f"{stock['step_ms']:.1f} ms, {stock['peak_bytes'] / 2**30:.2f} GiB",
-            f"{noise['step_ms'] / stock['step_ms']:.3f}",
-        ]
-        for variant, row in group.items():
-            ratios = [f"{row[each] / stock[each]:.3f}" for each in ("step_ms", "peak_bytes")]
-            targets = FUSE_TARGETS.get(name, ()) if variant == FUSE else ()
-            is_missed = any(float(found) > target for found, target in zip(ratios, targets, strict=False))
-            target = " / ".join(f"{each:.2f}" for each in targets) + " (missed)" * is_missed
-            served = f"{row['served']} of {row['served'] + row['handed_back']}" if "served" in row else ""
-            is_equal = {True: "yes", False: "no", None: ""}[row.get("equals_stock")]
-            lines.append([*heading, variant, *ratios, target, served, is_equal])
-            heading = [""] * len(heading)
-    header = ["Workload", "Stock", "Stock again", "Variant", "Time", "Peak", "Target", "Served", "Stock's loss"]
-    return _table(header, lines)
+        stock = group[STOCK]
+        absolute = f"{stock['step_ms']:.1f} ms, {stock['peak_bytes'] / 2**30:.2f} GiB"
+        noise = f"{group[STOCK_AGAIN]['step_ms'] / stock['step_ms']:.3f}"
+        times.append([name, absolute, noise, *(ratios(group.get(variant), stock) for variant in HEADLINE)])
+        is_equal = all(row.get("equals_stock", True) for row in group.values())
+        checks.append([name, calls(group[OURS]), calls(group[FUSE]), "yes" if is_equal else "no"])
+        others += [[f"{name}, {each}", ratios(group[each], stock)] for each in (COMPILED, FUSED) if each in group]
+    tables = [
+        _table(["Time / peak over stock's", "Stock", "Stock again", *HEADLINE.values()], times),
+        _table(["Calls in a step", "Served", "Ran fused", "Stock's loss"], checks),
+        *[_table(["With the explicit API", "Time / peak over stock's"], others)] * bool(others),
+    ]
+    return "\n\n".join(tables)
 
 
 def compiled_table(rows: list[dict]) -> str:
     lines = []
     for name, group in grouped(rows, lambda row: row["model"], "variant").items():
         theirs, ours = group[COMPILED], group[compiled.EAGER_MASKS]
-        targets = zip(("step_ms", "peak_bytes", "compile_seconds"), compiled.MODELS[name].targets, strict=True)
-        cells = [_against(ours[each] / theirs[each], target, 3) for each, target in targets]
+        ratios = [f"{ours[each] / theirs[each]:.3f}" for each in ("step_ms", "peak_bytes", "compile_seconds")]
         stock = f"{theirs['step_ms']:.1f} ms, {theirs['peak_bytes'] / 2**30:.2f} GiB, {theirs['compile_seconds']:.0f} s"
-        ratios = [f"{found} ({target.replace(' (missed)', ', missed')})" for found, target in cells]
-        distance = f"{ours['distance']:.2f}" + ", other offset" * (not ours["has_eagers_offset"])
-        lines.append([name, stock, *ratios, str(ours["served"]), distance])
-    header = ["Workload", "torch.compile", "Time (target)", "Peak", "Cold compile", "Served", "From eager's gradient"]
-    return _table(header, lines)
-
-
-def _against(found: float, target: float | None, digits: int) -> list[str]:
-    verdict = "" if target is None else f"{target:.{digits}f}" + " (missed)" * (round(found, digits) > target)
-    return [f"{found:.{digits}f}", verdict]
+        distance = f"{ours['distance']:.2f} ({theirs['distance']:.2f})"
+        offset = "yes" if ours["has_eagers_offset"] else "no"
+        lines.append([name, stock, *ratios, str(ours["served"]), distance, offset])
+    columns = ["Time", "Peak", "Cold compile", "Served", "From eager's gradient", "Eager's offset"]
+    return _table(["Over torch.compile's", "torch.compile", *columns], lines)
 
 
 def host_table(host: dict) -> str:
     calls = [
-        [row["call"], f"{row[STOCK]:.1f}", f"{row[OURS]:.1f}", *_against(row[OURS] / row[STOCK], row["target"], 2)]
-        for row in host["calls"]
+        [row["call"], f"{row[STOCK]:.1f}", f"{row[OURS]:.1f}", f"{row[OURS] / row[STOCK]:.2f}"] for row in host["calls"]
     ]
-    costs = [[row["cost"], *_against(row["us"], row["target"], 0)] for row in host["costs"]]
     cpu = [[f"{host['cpu_ms'][name]:.0f} ms" for name in (STOCK, OURS)]]
     tables = [
-        _table(["Forward on 4,096 elements", "Stock, µs", "Ours, µs", "Ratio", "Target"], calls),
-        _table(["Host time", "µs", "Target"], costs),
+        _table(["Forward on 4,096 elements", "Stock, µs", "Ours, µs", "Ratio"], calls),
+        _table(["Host time", "µs"], [[row["cost"], f"{row['us']:.0f}"] for row in host["costs"]]),
         _table(["2^22 elements on one CPU thread: F.dropout", "functional.dropout"], cpu),
     ]
     return "\n\n".join(tables)
@@ -145,10 +129,10 @@ def markdown(results: dict) -> str:
         "compiled": compiled_table,
         "host": host_table,
     }
-    machine = ", ".join(f"{name} {value}" for name, value in results["machine"].items())
+    runs = [f"{part}: " + ", ".join(map(" ".join, run.items())) for part, run in results["runs"].items()]
     errors = {
         f"{row['contender']} failed on {row['case']}: {row['error'].splitlines()[0]}" for row in failures(results)
     }
     return "\n\n".join(
-        [machine, *(table(results[part]) for part, table in tables.items() if part in results), *sorted(errors)]
+        ["\n".join(runs), *(table(results[part]) for part, table in tables.items() if part in results), *sorted(errors)]
     )

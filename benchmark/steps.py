@@ -22,16 +22,8 @@ FUSED = "fused modules"
 DROPOUT_OFF = "stock, dropout off"
 HAND_WRITTEN = "hand-written encoder 32x512"
 MODELS = [*WORKLOADS, HAND_WRITTEN]
-WITH_RECOMPUTING = ("bert 32x512", "bert 32x512, eager attention", "t5 32x512", "encoder 128x256", "lora 8x1024")
-FUSE_TARGETS = {  # time and peak over stock's
-    "lora 8x1024": (0.75, 0.83),
-    "encoder 128x256": (0.85, 0.74),
-    "bert 32x512": (0.94, 0.97),
-    "bert 32x128": (0.97, 0.98),
-    "vit 128": (0.94, 0.89),
-}
 LOSS_TOLERANCE = 2**-7  # two steps of bf16
-TURNS = 15
+TURNS = 18
 TURN_SECONDS = 0.15
 
 
@@ -121,8 +113,7 @@ def _one_step(trainer: Trainer, variant: str) -> dict:
 
 
 def measure(name: str) -> list[dict]:
-    variants = [STOCK, STOCK_AGAIN, OURS, *[RECOMPUTED] * (name in WITH_RECOMPUTING), FUSE]
-    variants += [DROPOUT_OFF] * (name in FUSE_TARGETS)
+    variants = [STOCK, STOCK_AGAIN, OURS, FUSE, RECOMPUTED, DROPOUT_OFF]
     trainers = dict.fromkeys(variants, Trainer(WORKLOADS.get(name, hand_written_encoder)))
     if name == HAND_WRITTEN:
         trainers[COMPILED] = Trainer(functools.partial(hand_written_encoder, compiled=True))

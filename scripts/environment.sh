@@ -8,7 +8,7 @@ has_modules() {
 import importlib.metadata, importlib.util, sys
 release = lambda name: tuple(map(int, importlib.metadata.version(name).split(".")[:2]))
 sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])) or release("torch") < (2, 11))
-' torch triton numpy "${@:2}" 2>/dev/null
+' torch numpy $([ "$(uname)" != Linux ] || echo triton) "${@:2}" 2>/dev/null
 }
 
 use_environment() {

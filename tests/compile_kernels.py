@@ -4,6 +4,7 @@ It makes an H100's plans for untouched CPU memory, compiles their launches, and 
 run without TRITON_INTERPRET, and with GEMS_DROPOUT_NATIVE=0.
 """
 
+import itertools
 import json
 import re
 import sys
@@ -23,7 +24,7 @@ from gems_dropout.ops.redrawn import Keeps
 from gems_dropout.rng.keys import TO_BE_DRAWN
 from gems_dropout.rng.stock import Revision, draw_fused
 from gems_dropout.runtime import replay
-from gems_dropout.runtime.compiling import compile_kernel
+from gems_dropout.runtime.compiling import compile_kernel, parameters_of
 from gems_dropout.runtime.plan import H100, Draft, spec_of
 from gems_dropout.runtime.planned import forget_plans
 from gems_dropout.runtime.prepared import Prepared
@@ -167,10 +168,24 @@ OTHERS = {
     "fp64 linear": lambda: linear(40, torch.float64, torch.float64),
     "odd fused block": lambda: fused_block(33, torch.float32),
     "bits": lambda: [packed_bits(each) for each in (maps(), maps(dtype=torch.float32), maps()[..., :8], empty(101))],
+    "idle quarter": lambda: norm("rms", 2560),
     "fp16 norm": lambda: norm("layer", 768, torch.float16),
     "rms norm": lambda: norm("rms", 101, torch.float64),
     **{name: lambda name=name: fused(name, dtype=torch.float32) for name in ACTIVATIONS if name != "gelu"},
 }
+
+
+def parameters_agree(launch, ptx):
+    """Whether the words that a replayer hands to the driver are those that the kernel declares."""
+    _, values, patches = parameters_of(launch)
+    filled = {at for at, _ in patches}
+
+    def kind(at, value):
+        is_narrow = type(value) is int and value < 2**31 and at not in filled
+        return "f64" if isinstance(value, float) else "u32" if is_narrow else "u64"
+
+    declared = re.findall(r"\.param \.(\w+)", ptx.partition(".entry")[2].partition(")")[0])
+    return declared == [*itertools.starmap(kind, enumerate(values)), "u64", "u64"]
 
 
 def describe(case, launch, compiled):
@@ -182,7 +197,8 @@ def describe(case, launch, compiled):
     wide = [any(".v4.b32" in each or "cp.async" in each for each in accesses) for accesses in (loads, stores)]
     if launch.kernel is dropout_linear_kernel:
         wide.pop()  # It stores only its narrow output.
-    return {"case": case, "functions": names, "bytes": len(compiled.kernel), "wide": all(wide)}
+    agree = "ptx" not in compiled.asm or parameters_agree(launch, compiled.asm["ptx"])
+    return {"case": case, "functions": names, "bytes": len(compiled.kernel), "wide": all(wide), "agree": agree}
 
 
 def compile_all(gpu, cases, report):

@@ -124,6 +124,22 @@ class DropoutContract:
             self.assert_matches(lambda: LAYOUTS[layout](tensor()), 0.3)
         self.assert_matches(tensor, 0.3, LAYOUTS[layout](tensor(seed=1)))
 
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_the_gradient_has_stocks_strides(self, layout):
+        def strides():
+            input = LAYOUTS["transposed"](leaf(2, 4, 3, 8)).clone()
+            before = input if not self.inplace else input.clone()
+            output = getattr(torch, self.name)(before, 0.3, True)
+            return torch.autograd.grad(output, input, grad)[0].stride()
+
+        grad = LAYOUTS[layout](values(2, 4, 3, 8, seed=1))
+        expected = strides()
+        if self.name == "dropout" and not ON_GPU:  # The one op that stock computes in another way on a CPU.
+            is_channels_last = layout.startswith("channels_last")
+            expected = (96, 1, 32, 4) if is_channels_last else (96, 24, 8, 1)
+        with gems_dropout.use_gems(min_elements=0):
+            assert strides() == expected and served(self.name) == 1
+
     @pytest.mark.parametrize(("dtype", "extra"), [(torch.float16, 8), (torch.float32, 2), (torch.float64, 1)])
     def test_threads_draw_several_blocks(self, dtype, extra):
         self.assert_matches(lambda: values(9 * THREADS + extra, 1, dtype=dtype), 0.015)

@@ -18,6 +18,7 @@ IS_NATIVE = os.environ.get("GEMS_DROPOUT_NATIVE") != "0"
 DEVICE = torch.device(gems_dropout.device, 0 if ON_GPU else None)
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 if ON_GPU:
     _gpu = torch.cuda.get_device_properties(DEVICE)

@@ -296,3 +296,11 @@ def test_a_long_loop_looks_at_each_save_a_few_times(monkeypatch):
 
 def test_blocks_nest(drop):
     assert not holds_output(Attention(recompute_outputs()(drop)))
+
+
+def test_min_elements_is_ignored_inside_the_block_alone():
+    gems_dropout.enable(min_elements=2**20)
+    model = Attention(lambda x: F.dropout(x, 0.3))
+    assert not holds_output(model) and holds_output(model, contextlib.nullcontext) and not holds_output(model)
+    dropout = gems_dropout.stats()["dropout"]
+    assert (dropout.triton_calls, dropout.stock_calls) == (2, {"fewer elements than min_elements": 1})

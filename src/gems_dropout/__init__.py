@@ -9,7 +9,7 @@ from gems_dropout.recompute.scope import recompute_outputs
 from gems_dropout.runtime.targets import target
 from gems_dropout.version import __version__
 
-device = target.device_type
+device: str
 
 __all__ = [
     "OpStats",
@@ -33,3 +33,10 @@ __all__ = [
     "unfuse",
     "use_gems",
 ]
+
+
+def __getattr__(name: str) -> str:
+    """`device` is looked up late, so that a script can still choose its GPUs after the import."""
+    if name != "device":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return target.device_type if target.is_present() else "cpu"

@@ -1,4 +1,5 @@
 import concurrent.futures
+import time
 
 import pytest
 import torch
@@ -79,12 +80,32 @@ def test_the_increment_is_rounded_up_to_whole_blocks():
         assert generator.get_offset() == 20
 
 
-def test_threads_never_share_random_numbers():
+def test_threads_reserve_apart():
     with generator_at(1), concurrent.futures.ThreadPoolExecutor(4) as pool:
         offsets = list(pool.map(lambda _: philox_backend_seed_offset(4)[1], range(4000)))
         masks = list(pool.map(lambda _: tuple((draw() != 0).tolist()), range(40)))
     assert sorted(offsets) == list(range(0, 16000, 4))
     assert len(set(masks)) == served() == 40
+
+
+def test_reading_and_moving_the_offset_are_one_step_for_other_threads():
+    class Slow:
+        device, offset = DEVICE, 0
+
+        def initial_seed(self):
+            return 0
+
+        def get_offset(self):
+            offset = self.offset
+            time.sleep(0.01)
+            return offset
+
+        def set_offset(self, offset):
+            self.offset = offset
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        reserved = pool.map(philox_backend_seed_offset, [4] * 8, [Slow()] * 8)
+    assert sorted(offset for _, offset in reserved) == list(range(0, 32, 4))
 
 
 @pytest.mark.interpreter

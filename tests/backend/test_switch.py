@@ -28,7 +28,8 @@ assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::dropout", "CPU"
 torch.dropout(torch.ones(8), 0.5, True)
 print(torch.cuda.is_initialized(), gems_dropout.stats()["dropout"].triton_calls, gems_dropout.device)
 """
-    assert output_of("-W", "error::UserWarning", "-c", program, env={"TRITON_INTERPRET": None}) == "False 0 cuda\n"
+    output = output_of("-W", "error::UserWarning", "-c", program, env={"TRITON_INTERPRET": None})
+    assert output == f"False 0 {gems_dropout.device}\n"
 
 
 def test_switching_is_quiet_repeatable_and_nestable(capfd):

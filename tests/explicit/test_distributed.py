@@ -2,9 +2,7 @@ import concurrent.futures
 import json
 
 import ranks
-from helpers import ROOT, output_of, run_python
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+from helpers import LOOPBACK, ROOT, output_of, run_python
 
 
 def test_every_check_passes_on_every_rank(tmp_path):

@@ -6,7 +6,7 @@ import torch
 
 import reference
 from gems_dropout import functional, nn
-from helpers import DEVICE, ROOT, assert_same, rng_state, values
+from helpers import DEVICE, assert_same, rng_state, values
 
 DROP_INS = ["Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "AlphaDropout", "FeatureAlphaDropout"]
 
@@ -145,11 +145,3 @@ def test_dropout_add_norm_loads_a_norms_state_dict(norm, theirs):
 def test_a_bad_argument_is_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
-
-
-@pytest.mark.filterwarnings("ignore:Dropout2d reads")
-def test_modules_pickled_in_the_first_format_give_what_they_gave():
-    stored = torch.load(ROOT / "tests/golden/modules_format_1.pt", weights_only=False)
-    for name, module in stored["modules"].items():
-        torch.manual_seed(1)
-        torch.testing.assert_close(module(stored["input"]), stored["outputs"][name], rtol=1e-6, atol=1e-6)

@@ -2,9 +2,7 @@ import concurrent.futures
 
 import pytest
 
-from helpers import ROOT, output_of
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+from helpers import LOOPBACK, ROOT, output_of
 
 
 @pytest.mark.once

@@ -23,7 +23,7 @@ def test_every_kernel_compiles_without_a_gpu(target):
         for name in re.findall(r"@triton.jit\ndef (\w+_kernel|_draw_\w+|_keep_row\w+|_read)\(", file.read_text())
     }
     assert {name for kernel in kernels for name in kernel["functions"]} == defined
-    assert all(kernel["bytes"] for kernel in kernels)
+    assert [kernel for kernel in kernels if not (kernel["bytes"] and kernel["agree"])] == []
     if target == "sm_90":
         fast = [kernel for kernel in kernels if kernel["case"] in compile_kernels.FAST]
         assert [

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from gems_dropout.backend import reasons as hand_back_reasons
-from helpers import ROOT
+from helpers import ROOT, reasons
 
 PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
@@ -20,6 +20,15 @@ def anchors_in(page):
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if examples_in(page)])
 def test_the_examples_run(name):
     exec(compile("\n".join(examples_in(PAGES[name])), name, "exec"), {})
+
+
+@pytest.mark.native
+def test_triton_serves_each_example_of_the_readme(launches):
+    names = {}
+    for example in examples_in(PAGES["README.md"]):
+        launches.clear()
+        exec(example, names)
+        assert launches and not reasons(), example
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -1,6 +1,8 @@
 """Counts what ran in Triton and what went to stock."""
 
+import collections
 import dataclasses
+from collections.abc import Iterable
 
 from gems_dropout.backend import reasons
 from gems_dropout.backend.table import OPS
@@ -48,8 +50,16 @@ def reset_stats() -> None:
             counter.value = 0
 
 
-def stats_table() -> str:
-    ops = stats()
+def summed(snapshots: Iterable[dict[str, OpStats]]) -> dict[str, OpStats]:
+    total = {name: OpStats(stock_calls=collections.Counter()) for name in OPS}
+    for snapshot in snapshots:
+        for name, op in snapshot.items():
+            for field, count in vars(op).items():
+                vars(total[name])[field] += collections.Counter(count) if isinstance(count, dict) else count
+    return total
+
+
+def stats_table(ops: dict[str, OpStats]) -> str:
     lines = [f"{'op':<24}{'Triton':>8}{'stock':>8}{'MiB not saved':>15}  why stock"]
     for name, op in ops.items():
         if op.triton_calls or op.stock_calls:

@@ -13,10 +13,10 @@ from gems_dropout.backend.compiled import draws
 from gems_dropout.backend.compiled import switch as compiled_switch
 from gems_dropout.backend.override import Override
 from gems_dropout.backend.table import OPS, select
-from gems_dropout.runtime import torch_private
+from gems_dropout.runtime import language, torch_private
 from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.native import loading
-from gems_dropout.runtime.targets import target
+from gems_dropout.runtime.targets import target, warn_of_lack
 
 _ALL_OPS = frozenset(OPS)
 
@@ -70,10 +70,13 @@ def _prepare(request: _Request) -> Recorder | None:
         for name, override in overrides.items():
             if name in request.ops:
                 override.check_available()
-    if request.ops:
-        loading.is_native()
-    if request.compiled:
-        compiled_switch.is_available()
+    if not target.lack():
+        if request.ops:
+            loading.is_native()
+        if request.compiled:
+            compiled_switch.is_available()
+    elif request.ops:
+        warn_of_lack("there is nothing to serve")
     return request.start_recording()
 
 
@@ -87,7 +90,7 @@ def _apply(*, is_for_a_block: bool) -> None:
     if least is None:
         least = 0 if is_native else target.python_min_elements
     for name, override in overrides.items():
-        if name in request.ops:
+        if name in request.ops and not language.absence:
             override.switch_on(least, recorders)
         else:
             override.switch_off(may_idle=is_native and is_for_a_block)

@@ -1,15 +1,16 @@
 """`gems-dropout check`: shows whether every op gives stock's bits on this machine."""
 
 import functools
+import platform
 
 import torch
-import triton
-import triton.testing
 
 from gems_dropout.backend import probes, selfcheck
 from gems_dropout.backend.switch import use_gems
 from gems_dropout.backend.table import OPS, Op
-from gems_dropout.runtime.native import loading
+from gems_dropout.runtime import language
+from gems_dropout.runtime.language import triton
+from gems_dropout.runtime.native import build, loading
 from gems_dropout.runtime.targets import target
 from gems_dropout.version import __version__
 
@@ -25,9 +26,21 @@ def _speeds(op: Op) -> str:
     return f"{ours * 1000:7.0f} us, stock {stock * 1000:5.0f} us"
 
 
+def _print_versions() -> None:
+    of_triton = "no Triton" if language.absence else f"Triton {triton.__version__}"
+    print(f"gems_dropout {__version__}, PyTorch {torch.__version__}, {of_triton}")
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda or 'not built in'}"
+    print(f"Python {platform.python_version()} on {platform.platform()}, {toolkit}")
+    print(f"Compiler: {build.compiler_version()}")
+
+
 def check() -> bool:
-    """Print a line for each op. True if all of them match."""
-    print(f"gems_dropout {__version__}, PyTorch {torch.__version__}, Triton {triton.__version__}")
+    """Describe the machine, and print a line for each op. True unless one of them differs from stock."""
+    _print_versions()
+    if language.absence:
+        print(f"Device: {target.name() if target.is_present() else 'CPU'}")
+        print(f"Replayer: none, because {language.absence}. The explicit API runs plain operations.")
+        return True
     if target.has_stock:
         print(f"Device: {target.name()}. Times are for one fp16 call on {TIMED_SHAPE}")
     else:
@@ -43,5 +56,8 @@ def check() -> bool:
         else:
             print(f"{op.name:<24}ok, {len(kinds):>2} cases{_speeds(op) if target.has_stock else ''}", flush=True)
     # Last, since a probe may have retired it.
-    print("Replayer: native" if loading.is_native() else f"Replayer: Python, because {loading.refusal}")
+    if loading.is_native():
+        print(f"Library: {loading.module.__file__}, which has passed its self-check\nReplayer: native")
+    else:
+        print(f"Replayer: Python, because {loading.refusal}")
     return all_match

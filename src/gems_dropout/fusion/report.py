@@ -1,7 +1,7 @@
 """`fusion_report`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -45,14 +45,26 @@ def _record_for(module: torch.nn.Module) -> Record:
     return Record(Fusion(reason=NOT_FUSED if fusion.forward else fusion.reason))
 
 
+def site_of(name: str, record: Record | None) -> Site | None:
+    """None for a module that holds no dropout."""
+    if not record or not (record.fusion.forward or record.fusion.reason):
+        return None
+    pattern = "; ".join(dict.fromkeys(record.fusion.patterns)) or None
+    return Site(name, pattern, record.fusion.reason or record.last_fallback, record.fused_calls, record.unfused_calls)
+
+
+def merged(sites: Iterable[Site]) -> Report:
+    """With one row for the sites of one name and pattern."""
+    rows: dict[tuple, Site] = {}
+    for site in sites:
+        if other := rows.get(key := (site.name, site.pattern)):
+            counts = site.fused_calls + other.fused_calls, site.unfused_calls + other.unfused_calls
+            site = Site(*key, site.reason or other.reason, *counts)
+        rows[key] = site
+    return Report(rows.values())
+
+
 def fusion_report(model: torch.nn.Module) -> Sequence[Site]:
     """What is fused, what is not and why, and how often each module ran fused. `print` shows it as a table."""
     check_model(model)
-    report = Report()
-    for name, module in model.named_modules():
-        record = _record_for(module)
-        if record.fusion.forward or record.fusion.reason:
-            pattern = "; ".join(dict.fromkeys(record.fusion.patterns)) or None
-            reason = record.fusion.reason or record.last_fallback
-            report.append(Site(name, pattern, reason, record.fused_calls, record.unfused_calls))
-    return report
+    return Report(filter(None, [site_of(name, _record_for(module)) for name, module in model.named_modules()]))

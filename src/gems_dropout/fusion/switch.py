@@ -1,7 +1,7 @@
 """`fuse` and `unfuse`."""
 
 import fnmatch
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -10,10 +10,15 @@ from gems_dropout.fusion.analysis import analyse, own_children
 from gems_dropout.fusion.classes import class_for, unfused_class
 from gems_dropout.fusion.records import Fusion, Record, records, remember
 from gems_dropout.fusion.steps import step_of
+from gems_dropout.runtime import language
+from gems_dropout.runtime.targets import warn_of_lack
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 NOT_FUSED = "fuse() has not been called on it"
+EXCLUDED = "it is excluded"
+CHILD_EXCLUDED = "a child that a kernel might stand in for is excluded"
+TYPE_TESTED = "a forward looks at its exact class, which fusing would change"
 
 
 def check_model(model: Any) -> None:
@@ -35,12 +40,14 @@ def _excluded(model: torch.nn.Module, exclude: Any) -> set[torch.nn.Module]:
     return excluded
 
 
-def _objection(module: torch.nn.Module, excluded: set[torch.nn.Module], type_tested: frozenset[int]) -> str | None:
+def _objection(
+    module: torch.nn.Module, excluded: Collection[torch.nn.Module], type_tested: frozenset[int]
+) -> str | None:
     if module in excluded:
-        return "it is excluded"
+        return EXCLUDED
     if any(type(step_of(child, heeds_hooks=False)) is not str for child in own_children(module) if child in excluded):
-        return "a child that a kernel might stand in for is excluded"
-    return "a forward looks at its exact class, which fusing would change" if id(module) in type_tested else None
+        return CHILD_EXCLUDED
+    return TYPE_TESTED if id(module) in type_tested else None
 
 
 def _install(fusions: dict[torch.nn.Module, Fusion]) -> None:
@@ -63,6 +70,22 @@ def _install(fusions: dict[torch.nn.Module, Fusion]) -> None:
             remember(module, Record(fusion))
 
 
+def fuse_modules(modules: Iterable[torch.nn.Module], excluded: Collection[torch.nn.Module] = ()) -> None:
+    """These alone, and not their children."""
+    fusions = {module: analyse(module, unfused_class(module) or type(module)) for module in modules}
+    type_tested = frozenset().union(*[fusion.type_tested for fusion in fusions.values()])
+    for module, fusion in fusions.items():
+        if fusion.forward and (reason := language.absence or _objection(module, excluded, type_tested)):
+            fusions[module] = Fusion(reason=reason)
+    _install(fusions)
+
+
+def is_ruled_out(module: torch.nn.Module) -> bool:
+    """Whether it was left unfused for a reason that does not lie in the module itself."""
+    record = records.get(id(module))
+    return record is not None and record.fusion.reason in (EXCLUDED, CHILD_EXCLUDED, NOT_FUSED, TYPE_TESTED)
+
+
 def fuse(model: Model, *, exclude: Iterable[str] = ()) -> Model:
     """Make the model run its dropouts and the work around them in single kernels, on the masks that stock draws.
 
@@ -71,12 +94,9 @@ def fuse(model: Model, *, exclude: Iterable[str] = ()) -> Model:
     """
     check_model(model)
     excluded = _excluded(model, exclude)
-    fusions = {module: analyse(module, unfused_class(module) or type(module)) for module in model.modules()}
-    type_tested = frozenset().union(*[fusion.type_tested for fusion in fusions.values()])
-    for module, fusion in fusions.items():
-        if fusion.forward and (reason := _objection(module, excluded, type_tested)):
-            fusions[module] = Fusion(reason=reason)
-    _install(fusions)
+    if language.absence:
+        warn_of_lack("fuse() does nothing")
+    fuse_modules(model.modules(), excluded)
     return model
 
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from gems_dropout.runtime import language
 from gems_dropout.runtime.floats import FLOAT_TYPES
 from gems_dropout.runtime.targets import target
 from gems_dropout.runtime.torch_private import is_plain_tensor
@@ -14,6 +15,8 @@ def check_probability(p: float) -> None:
 
 
 def check_memory(name: str, tensor: torch.Tensor) -> None:
+    if language.absence:
+        raise RuntimeError(f"the launchers run kernels, but {language.absence}. gems_dropout.functional needs none")
     if not target.serves(tensor):
         raise RuntimeError(
             f"{name} is on {tensor.device}, but the kernels run on {target.device_type} tensors here "

@@ -3,12 +3,11 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
 from gems_dropout.rng import philox
 from gems_dropout.rng.mask import State, draw_of, drawing_state, read_word, reading_state, write_once
 from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.runtime.plan import Draft, Drawn, TensorSpec, Unsigned
 from gems_dropout.runtime.targets import target
 

@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
-import triton
-import triton.language as tl
-
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.runtime.plan import Draft, Drawn, TensorSpec, Unsigned
 from gems_dropout.tiling.strides import Ints
 from gems_dropout.tiling.vectors import Space, Walk

@@ -1,8 +1,8 @@
 """Philox4x32-10, in Triton and in plain tensor operations."""
 
 import torch
-import triton
-import triton.language as tl
+
+from gems_dropout.runtime.language import tl, triton
 
 ROUNDS = tl.constexpr(10)
 MULTIPLIER_A = tl.constexpr(0xD2511F53)

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
 from gems_dropout.rng import philox
 from gems_dropout.rng.keys import key_of, key_state
 from gems_dropout.rng.mask import Mask, State
 from gems_dropout.runtime.compiling import constant
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.runtime.plan import Draft, Unsigned
 from gems_dropout.tiling.indexing import Divisor, Steps, divide, divisor, offset_of, steps
 from gems_dropout.tiling.rows import group_starts, row_runs

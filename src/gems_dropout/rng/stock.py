@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
 
 from gems_dropout.rng import philox
 from gems_dropout.rng.mask import Mask, State, draw_of, drawing_state, read_word, write_once
 from gems_dropout.runtime.compiling import constant
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.runtime.plan import Chip, Draft, TensorSpec, Unsigned
 from gems_dropout.tiling import vectors
 from gems_dropout.tiling.indexing import Divisor, divide, divisor, offset_of

@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
 from gems_dropout.rng.mask import Mask, State
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.runtime.plan import TensorSpec
 from gems_dropout.tiling.strides import Ints
 from gems_dropout.tiling.vectors import Layout, Space, Span, Walk, consecutive_walk, layout, locate, span, span_tile

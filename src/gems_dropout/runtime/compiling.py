@@ -9,10 +9,8 @@ import itertools
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
-from triton.compiler import ASTSource
 
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.runtime.plan import ALIGNMENT, Drawn, Launch, TensorSpec, Unsigned
 
 TRITON_TYPES = {
@@ -110,4 +108,5 @@ def compile_kernel(launch: Launch, gpu: Any = None) -> Any:
 
     signature = dict(zip(launch.kernel.arg_names, type_of(launch.arguments, ()), strict=True))
     options = {"num_warps": launch.warps, "enable_fp_fusion": launch.fuse_products}
-    return triton.compile(ASTSource(launch.kernel, signature, constants, attributes), target=gpu, options=options)
+    source = triton.compiler.ASTSource(launch.kernel, signature, constants, attributes)
+    return triton.compile(source, target=gpu, options=options)

@@ -1,9 +1,8 @@
 """Float conversions, in kernels and on the host, that round alike on a GPU and under the interpreter."""
 
 import torch
-import triton
-import triton.language as tl
 
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.runtime.targets import target
 
 FLOAT_TYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})

@@ -6,5 +6,6 @@ import threading
 
 def fork_safe_lock() -> threading.RLock:
     lock = threading.RLock()
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    if hasattr(os, "register_at_fork"):  # Windows has no fork.
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock

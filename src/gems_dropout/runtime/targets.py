@@ -1,18 +1,18 @@
-"""All that differs between a GPU and Triton's interpreter, behind the one object `target`."""
+"""All that differs between a GPU, Triton's interpreter and a machine without Triton, behind the one object `target`."""
 
 import contextlib
 import ctypes
 import dataclasses
 import functools
 import struct
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import triton
 
-from gems_dropout.runtime import torch_private, triton_private
+from gems_dropout.runtime import language, torch_private, triton_private
 from gems_dropout.runtime.compiling import compile_kernel, parameters_of
 from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.plan import H100, Chip, Drawn, Launch, TensorSpec
@@ -72,13 +72,19 @@ class Gpu:
 
     def __init__(self) -> None:
         self.kernels: dict[tuple, tuple[Any, Any, struct.Struct]] = {}  # by device and variant
+        self._was_seen = False
 
     def serves(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cuda
 
     def is_present(self) -> bool:
         """Unlike `is_available`, this leaves the driver alone, so a script can still fork or choose its GPUs."""
-        return torch.cuda.device_count() > 0
+        self._was_seen = self._was_seen or torch.cuda.device_count() > 0
+        return self._was_seen
+
+    def lack(self) -> str | None:
+        """Why no kernel can run."""
+        return None if self.is_present() else "there is no GPU, and Triton's interpreter is off"
 
     def current_device(self) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device())
@@ -150,6 +156,16 @@ class Gpu:
         return start
 
 
+class WithoutTriton(Gpu):
+    """Every tensor takes the plain operations."""
+
+    def serves(self, tensor: torch.Tensor) -> bool:
+        return False
+
+    def lack(self) -> str | None:
+        return language.absence
+
+
 @dataclasses.dataclass
 class EmulatedGenerator:
     """Stands in for a GPU's generator."""
@@ -202,6 +218,9 @@ class Interpreter:
     def is_present(self) -> bool:
         return True
 
+    def lack(self) -> str | None:
+        return None
+
     def current_device(self) -> torch.device:
         return torch.device("cpu")
 
@@ -240,7 +259,21 @@ class Interpreter:
         return start
 
 
-target: Gpu | Interpreter = Interpreter() if triton.knobs.runtime.interpret else Gpu()
+def _choose() -> Gpu | Interpreter:
+    if language.absence:
+        return WithoutTriton()
+    return Interpreter() if language.triton.knobs.runtime.interpret else Gpu()
+
+
+target = _choose()
+
+
+@functools.cache
+def warn_of_lack(outcome: str) -> None:
+    """Once for each outcome."""
+    warnings.warn(
+        f"gems_dropout: {outcome}, because {target.lack()}. Stock dropout runs.", RuntimeWarning, stacklevel=1
+    )
 
 
 def is_capturing(device: torch.device) -> bool:

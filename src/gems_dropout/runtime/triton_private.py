@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from triton import knobs
+from gems_dropout.runtime.language import triton
 
 _HOOK_NAMES = ("launch_enter_hook", "launch_exit_hook")
 _SPECIAL_NEEDS = ("global_scratch_size", "profile_scratch_size", "launch_pdl", "launch_cooperative_grid")
@@ -35,14 +35,14 @@ def load(compiled: Any, parameters: int) -> Handle | None:
 
 def launches_are_hooked() -> bool:
     """Whether a profiler wants to see each launch. A hook is a chain of functions, a function, or None."""
-    first, last = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    first, last = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
     return bool(getattr(first, "calls", first) or getattr(last, "calls", last))
 
 
 def hook_tripwires() -> list[tuple[list | dict, int]]:
     """Containers with their sizes. No hook is set while each keeps its size, which C++ can read without the GIL."""
-    overrides = vars(knobs.runtime)
-    chains = [getattr(getattr(knobs.runtime, name), "calls", None) for name in _HOOK_NAMES]
+    overrides = vars(triton.knobs.runtime)
+    chains = [getattr(getattr(triton.knobs.runtime, name), "calls", None) for name in _HOOK_NAMES]
     if None in chains or not overrides.keys().isdisjoint(_HOOK_NAMES):
         return [([], -1)]
     return [(overrides, len(overrides)), *[(chain, 0) for chain in chains if chain is not None]]

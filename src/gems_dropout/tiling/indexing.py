@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import triton
-import triton.language as tl
-
 from gems_dropout.runtime.compiling import constant
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.tiling.strides import Run
 
 # A tile may reach past the last element, and those indices must not wrap either.

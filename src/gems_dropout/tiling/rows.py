@@ -7,11 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
 from gems_dropout.runtime.compiling import constant
 from gems_dropout.runtime.floats import narrow, sum_of_rows, widen
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.tiling.indexing import Divisor, Steps, common_unit, divide, divisor, offset_of, step_constant, steps
 from gems_dropout.tiling.strides import Ints, Run, cdiv, next_power_of_2, runs_of
 from gems_dropout.tiling.vectors import MAX_WIDTH, block_size

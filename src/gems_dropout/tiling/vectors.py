@@ -7,11 +7,9 @@ spread the wrong one over its threads.
 
 from typing import Any, NamedTuple
 
-import triton
-import triton.language as tl
-
 from gems_dropout.runtime.compiling import constant
 from gems_dropout.runtime.floats import narrow, widen
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.tiling.indexing import Steps, common_unit, offset_of, step_constant, steps
 from gems_dropout.tiling.strides import Ints, Run, cdiv, next_power_of_2, runs_of
 

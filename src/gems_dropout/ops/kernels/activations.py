@@ -1,10 +1,8 @@
 """The activations of `fused_dropout` and their derivatives, in Triton."""
 
-import triton
-import triton.language as tl
-
 from gems_dropout.ops import activation_constants as constants
 from gems_dropout.runtime.floats import quotient
+from gems_dropout.runtime.language import tl, triton
 
 LEAK = tl.constexpr(constants.LEAK)
 STAR_SCALE = tl.constexpr(constants.STAR_SCALE)

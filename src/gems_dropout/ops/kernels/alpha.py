@@ -1,10 +1,8 @@
 """Alpha dropout's arithmetic: a scale and a shift that keep a SELU network's mean and variance."""
 
-import triton
-import triton.language as tl
-
 from gems_dropout.rng.mask import State
 from gems_dropout.runtime.floats import choose, narrow, widen
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.tiling.vectors import Layout, Route, load, store
 
 

@@ -1,9 +1,7 @@
 """Adds up the partial sums that a fused backward leaves, in a fixed order."""
 
-import triton
-import triton.language as tl
-
 from gems_dropout.runtime.floats import narrow
+from gems_dropout.runtime.language import tl, triton
 
 
 @triton.jit

@@ -1,10 +1,8 @@
 """`norm(dropout(input + input_bias) + residual)` in one pass, and its backward in another."""
 
-import triton
-import triton.language as tl
-
 from gems_dropout.rng.mask import State, keep_rows
 from gems_dropout.runtime.floats import choose, quotient, square_root
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.tiling.rows import RowLayout, Rows, load_parameter, load_rows, row_tile, store_column_sums, store_rows
 
 WEIGHT_SUM = tl.constexpr(0)

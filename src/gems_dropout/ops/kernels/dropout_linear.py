@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
 from gems_dropout.rng.mask import State, keep_rows
 from gems_dropout.runtime.floats import add_product, choose, factor, narrow, sum_of_rows, widen
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.tiling.indexing import divide
 from gems_dropout.tiling.rows import RowLayout, Rows, load_rows, row_tile, store_rows, tile_at
 

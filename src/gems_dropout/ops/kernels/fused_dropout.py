@@ -1,11 +1,9 @@
 """`dropout(activation(input + bias)) + residual` in one pass, and its backward in another."""
 
-import triton
-import triton.language as tl
-
 from gems_dropout.ops.kernels.activations import activate
 from gems_dropout.rng.mask import State, keep_rows
 from gems_dropout.runtime.floats import choose
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.tiling.rows import RowLayout, Rows, load_parameter, load_rows, row_tile, store_column_sums, store_rows
 
 

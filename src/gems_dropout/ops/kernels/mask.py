@@ -1,11 +1,9 @@
 """Writes a mask out: as bytes, as bits, or as the noise that stock multiplies by."""
 
-import triton
-import triton.language as tl
-
 from gems_dropout.rng import stock
 from gems_dropout.rng.mask import State
 from gems_dropout.runtime.floats import choose
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.tiling.vectors import Layout, Route, store
 
 

@@ -1,9 +1,7 @@
 """Scales a tensor by a stored mask or noise."""
 
-import triton
-import triton.language as tl
-
 from gems_dropout.rng.mask import State
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.tiling.vectors import Layout, Route, load, store
 
 

@@ -1,10 +1,8 @@
 """Dropout that writes its mask beside its output."""
 
-import triton
-import triton.language as tl
-
 from gems_dropout.rng.mask import State
 from gems_dropout.runtime.floats import choose
+from gems_dropout.runtime.language import tl, triton
 from gems_dropout.tiling.vectors import Layout, Route, load, store
 
 

@@ -20,12 +20,24 @@ class BuildError(RuntimeError):
     """Its first line gives the cause, and the rest is the compiler's output."""
 
 
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
+def compiler_version() -> str:
+    try:
+        result = subprocess.run([*_compiler(), "--version"], capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        return f"none, since {_compiler()[0]} cannot be run ({error.strerror})"
+    return (result.stdout + result.stderr).partition("\n")[0]
+
+
 def compiler_command(*, with_cuda: bool) -> list[str]:
     """The compiler with its flags and the source, without linking."""
     pytorch = Path(torch.__file__).parent
     includes = (pytorch / "include", pytorch / "include/torch/csrc/api/include", sysconfig.get_path("include"))
     return [
-        *shlex.split(os.environ.get("CXX") or "c++"),
+        *_compiler(),
         *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"),
         f"-D_GLIBCXX_USE_CXX11_ABI={torch_private.USES_CXX11_ABI:d}",
         *["-DGEMS_WITH_CUDA"] * with_cuda,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gems_dropout.runtime import generator, torch_private, triton_private
+from gems_dropout.runtime import generator, language, torch_private, triton_private
 from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.native.build import BuildError, build
 from gems_dropout.runtime.plan import H100, MAX_PLANS, Declined, Derivative, Draft, Draw, Plan, spec_of
@@ -40,6 +40,8 @@ def _passes_check(loaded: Any) -> bool:
 
 def load() -> Any:
     """The built and checked module."""
+    if language.absence:
+        raise BuildError(language.absence)
     if not torch_private.CAN_INSPECT_CALLS:
         raise BuildError(f"this PyTorch lacks {', '.join(torch_private.missing)}")
     spec = importlib.util.spec_from_file_location("gems_dropout_native", build())
@@ -85,8 +87,8 @@ def is_native() -> bool:
     global module, refusal
     with _lock:
         if not is_settled():
-            if os.environ.get("GEMS_DROPOUT_NATIVE") == "0":
-                refusal = "GEMS_DROPOUT_NATIVE is 0"
+            if language.absence or os.environ.get("GEMS_DROPOUT_NATIVE") == "0":
+                refusal = language.absence or "GEMS_DROPOUT_NATIVE is 0"
                 return False
             try:
                 module = load()

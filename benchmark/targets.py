@@ -1,0 +1,78 @@
+"""What the project holds itself to on an H100. A run ends with the figures that miss."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from benchmark import compiled
+from benchmark.cases import CASES
+from benchmark.contenders import COMPILED, OURS, STOCK
+from benchmark.report import DIRECTIONS, copies, grouped
+from benchmark.steps import FUSE, RECOMPUTED, STOCK_AGAIN
+
+STEPS = {  # time and peak over stock's
+    ("bert 32x512", OURS): (1.0, 0.965),
+    ("lora 8x1024", FUSE): (0.75, 0.83),
+    ("encoder 128x256", FUSE): (0.85, 0.74),
+    ("bert 32x512", FUSE): (0.94, 0.97),
+    ("bert 32x128", FUSE): (0.97, 0.98),
+    ("vit 128", FUSE): (0.94, 0.89),
+    ("bert 32x512", RECOMPUTED): (1.1, 1.0),
+    ("t5 32x512", RECOMPUTED): (1.1, 0.765),
+    ("bert 32x512, eager attention", RECOMPUTED): (1.1, 0.8),
+}
+
+
+class Figure(NamedTuple):
+    name: str
+    found: float
+    target: float | None
+
+
+def _steps(rows: list[dict]) -> Iterator[Figure]:
+    """Where no target is listed, each way in must be no slower than the one before, within the noise."""
+    for name, group in grouped(rows, lambda row: row["model"], "variant").items():
+        time, peak = (
+            {key: row[of] / group[STOCK][of] for key, row in group.items()} for of in ("step_ms", "peak_bytes")
+        )
+        noise = abs(time[STOCK_AGAIN] - 1)
+        for variant, most in {OURS: 1 + noise, FUSE: time[OURS] + noise, RECOMPUTED: None}.items():
+            most_time, most_peak = STEPS.get((name, variant), (most, None))
+            yield Figure(f"{name}, {variant}, time", time[variant], most_time)
+            yield Figure(f"{name}, {variant}, peak", peak[variant], most_peak)
+
+
+def _compiled(rows: list[dict]) -> Iterator[Figure]:
+    for name, group in grouped(rows, lambda row: row["model"], "variant").items():
+        for of, target in zip(("step_ms", "peak_bytes", "compile_seconds"), compiled.MODELS[name].targets, strict=True):
+            yield Figure(f"{name}, {of}", group[compiled.EAGER_MASKS][of] / group[COMPILED][of], target)
+
+
+def _kernels(rows: list[dict]) -> Iterator[Figure]:
+    for row in rows:
+        case = CASES[row["case"]]
+        floor = 1 + 0.5 / getattr(torch, row["dtype"]).itemsize if case.stores_mask else 1
+        for direction, found, target in zip(DIRECTIONS, copies(row), case.targets, strict=False):
+            if row["contender"] == OURS and target:
+                yield Figure(f"{case.name}, {row['dtype']}, {direction}", found, target * floor)
+
+
+def _sweep(rows: list[dict]) -> Iterator[Figure]:
+    timed = (row for row in rows if "wall_us" in row)
+    for (case, count), group in grouped(timed, lambda row: (row["case"], row["count"])).items():
+        if OURS in group:
+            yield Figure(f"{case}, {count} elements", group[OURS]["wall_us"] / group[STOCK]["wall_us"], 1.0)
+
+
+def _host(host: dict) -> Iterator[Figure]:
+    yield from (Figure(row["call"], row[OURS] / row[STOCK], row["target"]) for row in host["calls"])
+    yield from (Figure(row["cost"], row["us"], row["target"]) for row in host["costs"])
+
+
+def verdict(results: dict) -> str:
+    parts = {"steps": _steps, "compiled": _compiled, "kernels": _kernels, "sweep": _sweep, "host": _host}
+    figures = [each for part, of in parts.items() if part in results for each in of(results[part]) if each.target]
+    missed = [each for each in figures if round(each.found, 3) > round(each.target, 3)]
+    lines = [f"Missed: {name}: {found:.3f}, where the target is {target:.3f}" for name, found, target in missed]
+    return "\n".join([*lines, f"{len(figures) - len(missed)} of {len(figures)} targets are met."])

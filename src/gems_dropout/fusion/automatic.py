@@ -1,0 +1,100 @@
+"""Fuses each model of a program that never calls `fuse`, when the program next calls a module."""
+
+import functools
+import itertools
+import warnings
+import weakref
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch.nn.modules import module as registry
+
+from gems_dropout.fusion.records import Record, records
+from gems_dropout.fusion.report import Site, merged, site_of
+from gems_dropout.fusion.switch import fuse_modules, is_ruled_out
+from gems_dropout.runtime import language
+
+
+class AutomaticFusion:
+    """It notes the modules that get a child or a parameter, or are unpickled.
+
+    Only while some are waiting does it stand in for `Module.__call__`. A global hook would come too late for the
+    module that is being called.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self._names: dict[int, str] = {}  # of the living modules that have been looked at, by id
+        self._ended: dict[str, list[Site]] = {}  # by name
+        self._stand_in: Any = None
+        if not language.absence:
+            self._watch()
+
+    def _watch(self) -> None:
+        load = torch.nn.Module.__setstate__
+
+        @functools.wraps(load)
+        def set_state(module: torch.nn.Module, state: Any) -> None:
+            load(module, state)
+            self._note(module)
+
+        def note_owner(module: torch.nn.Module, name: str, parameter: Any) -> None:
+            if not torch.compiler.is_compiling() and id(module) not in self._names:
+                self._note(module)
+
+        torch.nn.Module.__setstate__ = set_state  # type: ignore[method-assign, assignment]
+        registry.register_module_module_registration_hook(lambda module, name, child: self._note(module))
+        registry.register_module_parameter_registration_hook(note_owner)
+        self._await_call()
+
+    def _note(self, module: torch.nn.Module) -> None:
+        if not torch.compiler.is_compiling():
+            self._waiting[id(module)] = module
+            self._await_call()
+
+    def _await_call(self) -> None:
+        call = torch.nn.Module.__call__
+        if call is self._stand_in:
+            return
+
+        def stand_in(module: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+            if not torch.compiler.is_compiling() and torch.nn.Module.__call__ is stand_in:
+                torch.nn.Module.__call__ = call  # type: ignore[method-assign]
+                self._fuse_waiting(module)
+            return call(module, *arguments, **keywords)
+
+        torch.nn.Module.__call__ = self._stand_in = stand_in  # type: ignore[method-assign]
+
+    def _fuse_waiting(self, called: torch.nn.Module) -> None:
+        waiting, self._waiting = dict(self._waiting), weakref.WeakValueDictionary()
+        if id(called) not in self._names:
+            waiting[id(called)] = called
+        inner = {id(child) for module in waiting.values() for child in module.children()}
+        for model in [module for key, module in waiting.items() if key not in inner]:
+            try:
+                self._fuse(model, changed=waiting)
+            except Exception as error:
+                warnings.warn(f"gems_dropout: a {type(model).__name__} is not fused: {error!r}", RuntimeWarning, 1)
+
+    def _fuse(self, model: torch.nn.Module, changed: Container[int]) -> None:
+        due = [each for each in model.modules() if id(each) in changed or id(each) not in self._names]
+        fuse_modules(each for each in due if not is_ruled_out(each))
+        for name, module in model.named_modules(prefix=type(model).__name__):
+            if (key := id(module)) not in self._names:
+                self._names[key] = name
+                weakref.finalize(module, self._end, key, records.get(key)).atexit = False
+
+    def _end(self, key: int, record: Record | None) -> None:
+        name = self._names.pop(key)
+        if site := site_of(name, records.get(key, record)):
+            self._ended[name] = merged([*self._ended.get(name, ()), site])
+
+    def sites(self) -> list[Site]:
+        living = [site_of(name, records.get(key)) for key, name in list(self._names.items())]
+        return merged([*itertools.chain(*self._ended.values()), *filter(None, living)])
+
+    def reset_counts(self) -> None:
+        self._ended = {}
+        for record in records.values():
+            record.fused_calls = record.unfused_calls = 0

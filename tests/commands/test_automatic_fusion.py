@@ -1,0 +1,66 @@
+"""`--fuse`. It changes `torch.nn.Module` for good, so each test undoes that."""
+
+import collections
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import gems_dropout
+from gems_dropout.fusion.automatic import AutomaticFusion
+from helpers import DEVICE, values
+
+CALL = nn.Module.__call__
+
+
+@pytest.fixture
+def fusion(monkeypatch):
+    for name in ("__call__", "__setstate__"):
+        monkeypatch.setattr(nn.Module, name, getattr(nn.Module, name))
+    for kind in ("module", "parameter"):
+        monkeypatch.setattr(nn.modules.module, f"_global_{kind}_registration_hooks", collections.OrderedDict())
+    return AutomaticFusion()
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Dropout(0.2)).to(DEVICE)
+
+
+def calls(fusion):
+    return {site.name: (site.fused_calls, site.unfused_calls) for site in fusion.sites() if site.pattern}
+
+
+def test_each_model_is_fused_for_its_first_call_and_nothing_of_ours_stays_in_later_calls(fusion):
+    first, second = mlp(), nn.ModuleDict({"inner": mlp()})
+    first(values(4, 8))
+    assert nn.Module.__call__ is CALL
+    second.inner(values(4, 8))
+    nn.MSELoss()
+    assert nn.Module.__call__ is CALL
+    mlp()(values(4, 8))
+    gc.collect()
+    assert calls(fusion) == {"Sequential": (2, 0), "ModuleDict.inner": (1, 0)}
+
+
+def test_copies_and_changed_models_are_fused_too(fusion):
+    original = nn.Sequential(nn.GELU())
+    original(values(4, 8))
+    original.append(nn.Dropout())
+    copied = copy.deepcopy(original)
+    for model in (copied, original):
+        model(values(4, 8))
+    assert calls(fusion) == {"Sequential": (2, 0)}
+
+
+def test_the_programs_own_exclusions_stay(fusion):
+    model = gems_dropout.fuse(nn.Sequential(mlp(), mlp()), exclude=["0"])
+    model(values(4, 8))
+    assert calls(fusion) == {"Sequential.1": (1, 0)}
+
+
+def test_a_model_that_is_first_called_under_the_compiler_has_no_graph_break(fusion, compiler):
+    model = mlp().eval()
+    result = compiler(lambda input: model(input), backend="eager", fullgraph=True)(values(4, 8))
+    assert torch.equal(result, model(values(4, 8))) and nn.Module.__call__ is CALL
