@@ -35,7 +35,7 @@ provide_vision_models() {
         python -m pip install --quiet --no-deps --target "$directory" timm torchvision
 }
 
-run_tests() { python -m pytest -q -n auto --maxprocesses 16 "$@"; }
+run_tests() { python -m pytest -q -n auto --maxprocesses 16 --dist worksteal "$@"; }
 
 # Builds the native replayer, and meanwhile compiles both of its halves with warnings as errors.
 build_strictly() {

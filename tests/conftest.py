@@ -4,6 +4,7 @@ It runs through the native replayer, or with GEMS_DROPOUT_NATIVE=0 through the P
 """
 
 import collections
+import gc
 import os
 import sys
 
@@ -17,6 +18,7 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("accuracy", "contracts", "fusing", "helpers")
 
 import gems_dropout  # noqa: E402
+import quick_interpreter  # noqa: E402
 from gems_dropout.runtime.plan import Counter  # noqa: E402
 from gems_dropout.runtime.planned import forget_plans  # noqa: E402
 from gems_dropout.runtime.prepared import Prepared  # noqa: E402
@@ -35,6 +37,16 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+if not target.has_stock:
+    quick_interpreter.install()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries' million objects would make each collection slow.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

@@ -44,6 +44,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("base", [nn.Linear, Conv1D, Noisy])
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_error_is_at_most_twice_stocks(launches, base, setting):

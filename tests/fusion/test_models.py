@@ -107,6 +107,7 @@ def test_the_patterns_are_found_and_draw_stocks_masks(name):
     assert not any(site.unfused_calls for site in ran)
 
 
+@pytest.mark.once
 @every_model
 def test_under_autocast_each_module_keeps_its_dtypes_and_strides(name):
     def layouts(model):
@@ -149,6 +150,7 @@ def test_names_parameters_and_classes_stay_and_unfuse_restores(name):
     assert not any(site.pattern for site in gems_dropout.fusion_report(model))
 
 
+@pytest.mark.once
 @every_model
 @pytest.mark.parametrize("how", ["eval", "p = 0", "no kernels"])
 def test_where_no_kernel_runs_the_bits_are_stocks(request, launches, name, how):
@@ -367,6 +369,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_after_fuse_is_honoured(change):
     (model, inputs, call), (apply, stays_fused) = built("bert"), CHANGES[change]

@@ -74,12 +74,15 @@ def _call(call: tuple, linears_result: Any = None) -> Any:
     return function(*arguments[:position], input, *arguments[position + 1 :], **keywords)
 
 
-def _defer(kind: type, position: int, function: Any, arguments: tuple, keywords: dict) -> Link | Refused:
+def _defer(at: int, kind: type, position: int, function: Any, arguments: tuple, keywords: dict) -> Link | Refused:
     """A call that is not the pattern's, such as a hooked one, may change what comes after it. It is made at once."""
     before, call = arguments[position], (position, function, arguments, keywords)
+    input, linear, steps, _ = before if type(before) is Link else (before, None, (), None)
     step: Step | str
     if type(before) is Refused:
         step = before.reason
+    elif len(steps) != at:
+        step = "a method that it calls has been replaced: call fuse() again"
     elif is_dynamo_compiling():
         step = "it is being compiled"
     elif (function is operator.add or function is torch.add) and len(arguments) == 2 and not keywords:
@@ -88,7 +91,6 @@ def _defer(kind: type, position: int, function: Any, arguments: tuple, keywords:
         step = "a function has been replaced" if position else step_of(function, arguments[1:], keywords)
     if reason := reason_against(step, kind):
         return Refused(_call(call), reason)
-    input, linear, steps, _ = before if type(before) is Link else (before, None, (), None)
     return Link((input, linear, (*steps, step), call))
 
 
@@ -102,7 +104,7 @@ def _defer_linear(position: int, function: Any, arguments: tuple, keywords: dict
 
 def deferrers(pattern: Pattern, taken: range) -> list[Callable[..., Any]]:
     """What stands in for each call that a match has taken."""
-    own = [functools.partial(_defer, kind) for kind in pattern.kinds]
+    own = [functools.partial(_defer, at, kind) for at, kind in enumerate(pattern.kinds)]
     return [_defer_linear, *own] if len(taken) > len(own) else [*own]
 
 
