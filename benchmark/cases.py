@@ -141,7 +141,6 @@ def linear_case(rank):
         lambda input, weight, drop=dropout: F.linear(drop(input), weight),
         (1.05, 1.6) if rank == 16 else (None, None),
         functools.partial(functional.dropout_linear, p=P),
-        dtypes=("bfloat16",),
         swept=rank == 16,
         outputs=rank,
     )

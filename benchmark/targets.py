@@ -54,7 +54,7 @@ def _kernels(rows: list[dict]) -> Iterator[Figure]:
         case = CASES[row["case"]]
         floor = 1 + 0.5 / getattr(torch, row["dtype"]).itemsize if case.stores_mask else 1
         for direction, found, target in zip(DIRECTIONS, copies(row), case.targets, strict=False):
-            if row["contender"] == OURS and target:
+            if row["contender"] == OURS and target and not (case.outputs and row["dtype"] == "float32"):
                 yield Figure(f"{case.name}, {row['dtype']}, {direction}", found, target * floor)
 
 

@@ -1,4 +1,4 @@
-"""Compiles every kernel, on every walk, for a GPU that need not be present: `compile_kernels.py sm_90`.
+"""Compiles every kernel, on every walk, for a GPU that need not be present: `compile_kernels.py sm_90 [--quick]`.
 
 It makes an H100's plans for untouched CPU memory, compiles their launches, and prints a JSON line for each. It must
 run without TRITON_INTERPRET, and with GEMS_DROPOUT_NATIVE=0.
@@ -173,6 +173,8 @@ OTHERS = {
     "rms norm": lambda: norm("rms", 101, torch.float64),
     **{name: lambda name=name: fused(name, dtype=torch.float32) for name in ACTIVATIONS if name != "gelu"},
 }
+# These take half the time, and add no kernel, dtype or kind of product to the rest.
+SLOW = {"odd fused block", "rms norm", "frozen weight", "idle quarter", "fp16 norm", *ACTIVATIONS} - {"gelu"}
 
 
 def parameters_agree(launch, ptx):
@@ -213,4 +215,5 @@ def compile_all(gpu, cases, report):
 
 
 if __name__ == "__main__":
-    compile_all(sys.argv[1], FAST | OTHERS, lambda *compiled: print(json.dumps(describe(*compiled)), flush=True))
+    chosen = {name: run for name, run in (FAST | OTHERS).items() if "--quick" not in sys.argv or name not in SLOW}
+    compile_all(sys.argv[1], chosen, lambda *compiled: print(json.dumps(describe(*compiled)), flush=True))

@@ -18,7 +18,6 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("accuracy", "contracts", "fusing", "helpers")
 
 import gems_dropout  # noqa: E402
-import quick_interpreter  # noqa: E402
 from gems_dropout.runtime.plan import Counter  # noqa: E402
 from gems_dropout.runtime.planned import forget_plans  # noqa: E402
 from gems_dropout.runtime.prepared import Prepared  # noqa: E402
@@ -37,8 +36,6 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-if not target.has_stock:
-    quick_interpreter.install()
 
 
 def pytest_collection_finish():
@@ -123,8 +120,11 @@ def no_kernels(monkeypatch):
 @pytest.fixture
 def compiler():
     """`torch.compile`, with nothing remembered from other tests."""
+    from torch._inductor import config
+
     torch.compiler.reset()
-    yield torch.compile
+    with config.patch({"cpp.simdlen": 0, "cpp.vec_isa_ok": False}):  # Vector code takes the C++ compiler longer.
+        yield torch.compile
     torch.compiler.reset()
 
 

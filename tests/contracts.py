@@ -100,6 +100,7 @@ class DropoutContract:
         if ON_GPU:
             assert_same(actual, run(aten))
 
+    @pytest.mark.once
     @pytest.mark.parametrize("dtype", DTYPES, ids=str)
     def test_recorded_cases(self, dtype):
         # In place, the alpha ops draw and round as they do out of place.
@@ -306,6 +307,7 @@ class ReturnsMaskContract:
     name: str
     mask_type: torch.dtype
 
+    @pytest.mark.once
     @pytest.mark.parametrize("dtype", DTYPES, ids=str)
     def test_recorded_cases(self, dtype):
         assert_golden("dropout", dtype, recordings.through_mask(is_legacy=self.name.startswith("_")), self.name)

@@ -10,6 +10,7 @@ import hypothesis.strategies as st
 import torch
 
 import gems_dropout
+import quick_interpreter
 import reference
 
 ROOT = Path(__file__).parents[1]
@@ -25,6 +26,7 @@ if ON_GPU:
     THREADS = _gpu.multi_processor_count * _gpu.max_threads_per_multi_processor
 else:
     THREADS = 768  # An emulated GPU so small that small tensors take several visits.
+    quick_interpreter.install()
 
 
 def values(*shape, dtype=torch.float32, seed=0):

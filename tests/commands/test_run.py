@@ -140,7 +140,7 @@ if __name__ == "__main__":
 def test_each_option_reaches_a_child(run):
     child = """
 import threading, weakref
-x = torch.ones(2**18, device=DEVICE, requires_grad=True)
+x = torch.ones(2**15, device=DEVICE, requires_grad=True)
 y = torch.nn.functional.dropout(x)
 memory = weakref.ref(y.untyped_storage())
 y = y.sin()
@@ -154,7 +154,7 @@ torch.nn.Sequential(torch.nn.GELU(), torch.nn.Dropout())(x)
     options = ["--fuse", "--compiled", "--recompute-outputs", "--min-elements", "65"]
     status, output, _ = run(*options, "job.py", job=job, child=PRELUDE + child)
     assert status == 0 and counts(output) == (1, 1, 1) and output.startswith("freed\ncompiled: True\n")
-    assert "1 outputs rebuilt, 1.0 MiB" in output and re.search(
+    assert "1 outputs rebuilt, 0.1 MiB" in output and re.search(
         r"^Sequential +activation, dropout +1 +0$", output, re.M
     )
 

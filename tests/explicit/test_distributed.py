@@ -1,10 +1,13 @@
 import concurrent.futures
 import json
 
+import pytest
+
 import ranks
 from helpers import LOOPBACK, ROOT, output_of, run_python
 
 
+@pytest.mark.once
 def test_every_check_passes_on_every_rank(tmp_path):
     def start(rank):
         return run_python("-X", "faulthandler", ranks.__file__, rank, tmp_path, env=LOOPBACK)
@@ -18,6 +21,7 @@ def test_every_check_passes_on_every_rank(tmp_path):
         assert process.returncode == 0 and errors.keys() == ranks.CHECKS.keys(), process.stderr[-3000:]
 
 
+@pytest.mark.once
 def test_the_torchrun_example_matches_one_process():
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
     output = output_of(*launcher, "--rdzv-endpoint=127.0.0.1:0", ROOT / "examples/sequence_parallel.py", env=LOOPBACK)

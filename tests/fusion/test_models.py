@@ -98,6 +98,7 @@ def assert_identical(first, second):
     assert first.offset == second.offset
 
 
+@pytest.mark.once
 @every_model
 def test_the_patterns_are_found_and_draw_stocks_masks(name):
     model, inputs, call = built(name)

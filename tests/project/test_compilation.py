@@ -15,7 +15,7 @@ pytestmark = pytest.mark.once
 @pytest.mark.parametrize("target", compile_kernels.TARGETS)
 def test_every_kernel_compiles_without_a_gpu(target):
     environment = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": "", "GEMS_DROPOUT_NATIVE": "0"}
-    output = output_of(compile_kernels.__file__, target, env=environment)
+    output = output_of(compile_kernels.__file__, target, *["--quick"] * (target != "sm_90"), env=environment)
     kernels = [json.loads(line) for line in output.splitlines()]
     defined = {
         ".".join([*file.relative_to(SOURCE.parent).with_suffix("").parts, name])

@@ -13,6 +13,7 @@ from helpers import ON_GPU, ROOT, output_of
 SMALL = argparse.Namespace(text=None, p=0.1, steps=6, batch=4, length=16, width=32, heads=2, layers=1)
 
 
+@pytest.mark.once
 def test_the_example_learns_a_text_file_through_the_backend(tmp_path):
     (tmp_path / "text").write_text("café au lait " * 50)
     script = [ROOT / "examples/train_transformer.py", "--text", tmp_path / "text", "--steps=5", "--layers=1"]

@@ -1,5 +1,6 @@
 """Passes signals on to a job, and each of them once."""
 
+import collections
 import contextlib
 import os
 import signal
@@ -16,48 +17,44 @@ WITNESS_SECONDS = 0.25
 POLL_SECONDS = 0.05
 
 
+def _new_witness() -> subprocess.Popen:
+    command = [sys.executable, "-I", "-S", "-c", "import sys; sys.stdin.read()"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
 class Relay:
     """Ctrl-C and schedulers signal the whole process group, job included. A second SIGINT would cut its clean-up short.
 
-    An idle process in the group tells the cases apart: it dies only if the signal went to all.
+    An idle process in the group tells the cases apart: a signal kills it only if that went to all.
     """
 
     def __init__(self) -> None:
-        self.job: subprocess.Popen | None = None
-        self._early: list[int] = []
-        self._witness = self._new_witness()
+        self._received: collections.deque[int] = collections.deque()
+        self._witness = _new_witness()
 
-    @staticmethod
-    def _new_witness() -> subprocess.Popen:
-        command = [sys.executable, "-I", "-S", "-c", "import sys; sys.stdin.read()"]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-
-    def _went_to_all(self) -> bool:
-        try:
+    def _went_to_all(self, number: int) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
             self._witness.wait(WITNESS_SECONDS)
-        except subprocess.TimeoutExpired:
-            return False
-        self._witness.communicate()
-        self._witness = self._new_witness()
-        return True
-
-    def _pass_on(self, number: int, frame: Any = None) -> None:
-        went_to_all = self._went_to_all()
-        if self.job is None:
-            self._early.append(number)
-        elif self.job.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                has_left_the_group = os.name == "posix" and os.getpgid(self.job.pid) != os.getpgrp()
-                if has_left_the_group or not went_to_all:
-                    self.job.send_signal(number)
+        status = self._witness.returncode
+        if status is not None and -status not in self._received:
+            self._witness.communicate()
+            self._witness = _new_witness()
+        return status == -number
 
     def wait_for(self, job: subprocess.Popen) -> int:
-        self.job = job
-        for number in self._early:
-            job.send_signal(number)
+        """A blocking wait would sleep through a signal that one of torch's threads took."""
         while job.poll() is None:
-            time.sleep(POLL_SECONDS)  # A blocking wait would sleep through a signal that one of torch's threads took.
+            if not self._received:
+                time.sleep(POLL_SECONDS)
+                continue
+            number = self._received.popleft()
+            has_left_the_group = os.name == "posix" and os.getpgid(job.pid) != os.getpgrp()
+            if not self._went_to_all(number) or has_left_the_group:
+                job.send_signal(number)
         return job.returncode
+
+    def _note(self, number: int, frame: Any) -> None:
+        self._received.append(number)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator["Relay"]:
@@ -66,7 +63,7 @@ class Relay:
             stack.callback(lambda: self._witness.communicate())
             for number in PASSED_ON if threading.current_thread() is threading.main_thread() else ():
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    stack.callback(signal.signal, number, signal.signal(number, self._pass_on))
+                    stack.callback(signal.signal, number, signal.signal(number, self._note))
             yield self
 
 
