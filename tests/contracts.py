@@ -378,6 +378,11 @@ class ReadsMaskContract:
 
         check()
 
+    @pytest.mark.parametrize(("layout", "strides"), [("channels_last", (96, 1, 32, 4)), ("transposed", (96, 24, 8, 1))])
+    def test_the_result_keeps_channels_last_and_no_other_order(self, layout, strides):
+        input = LAYOUTS[layout](values(2, 4, 3, 8))
+        assert getattr(ops, self.name)(input, (input > 0).to(self.mask_type), 2.0).stride() == strides
+
     def test_a_mask_broadcasts_and_a_tensor_may_be_empty(self):
         input, mask = values(4, 8), (values(8, seed=1) > 0).to(self.mask_type)
         assert_same(getattr(ops, self.name)(input, mask, 2.0), input * mask * 2)

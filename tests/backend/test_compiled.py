@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import operator
 
 import hypothesis
 import hypothesis.strategies as st
@@ -21,7 +22,7 @@ import gems_dropout
 import reference
 from fusing import seeded, stock
 from gems_dropout.backend import selfcheck
-from gems_dropout.backend.compiled import switch
+from gems_dropout.backend.compiled import ordering, switch
 from gems_dropout.backend.compiled.draws import BITS_FROM, DRAW_BITS, DRAW_STATE
 from gems_dropout.backend.probes import kinds_of
 from gems_dropout.backend.table import OPS
@@ -364,3 +365,23 @@ def test_compiled_must_be_a_bool():
     with pytest.raises(TypeError, match="compiled must be True or False"):
         gems_dropout.enable(compiled="no")
     assert not gems_dropout.all_registered_keys()
+
+
+@once
+def test_the_scale_is_rounded_as_stocks_forward_rounds_it():
+    assert assert_like_eager(lambda x: F.dropout(x, 0.15), values(64), tolerance=0) == {"dropout": 1}
+
+
+@pytest.mark.parametrize("p", [0.0, 0.1])
+def test_attention_takes_its_place_among_the_draws_if_it_drops(p, monkeypatch):
+    graph, ordered = torch.fx.Graph(), {}
+    x, attention = graph.placeholder("x"), torch.ops.aten._scaled_dot_product_efficient_attention.default
+    first = graph.call_function(torch.ops.aten.rand_like.default, (x,))
+    attended = graph.call_function(attention, (x, x, x, None, True, p))
+    result = graph.call_function(operator.getitem, (attended, 0))
+    last = graph.call_function(torch.ops.aten.rand_like.default, (x,))
+    for node in (first, result, last):
+        node.meta["val"] = values(1)
+    monkeypatch.setattr(ordering.inductor_private, "run_after", lambda graph, earlier: ordered.update(earlier))
+    ordering.keep_order(graph)
+    assert ordered == ({attended: first, last: result} if p else {last: first})

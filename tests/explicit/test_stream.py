@@ -107,3 +107,9 @@ def test_consecutive_calls_share_nothing(dtype, count):
     first, second = (functional.dropout(torch.ones(count, dtype=dtype, device=DEVICE)) != 0 for _ in range(2))
     for shift in range(-16, 17):
         assert_at_chance(first, second.roll(shift), 0.5)
+
+
+def test_a_word_that_equals_the_threshold_is_kept_and_the_one_below_is_not(device):
+    word = int(reference.philox(7, 0)[2])
+    kept = [functional.keep_mask((4,), (word + step) / 2**32, 7, device=device)[2].item() for step in (0, 0.5, 1)]
+    assert kept == [True, True, False]

@@ -58,7 +58,7 @@ def test_each_part_is_optional_and_applies_without_dropout(norm, extra, p, train
     assert_accurate(*pair(norm, p, training), operands((40, 72), torch.float64, names=ALL[:2] + extra))
 
 
-@pytest.mark.parametrize("width", [2, 7, 768, 1001, 5120, 16384])
+@pytest.mark.parametrize("width", [2, 7, 768, 1001, 3072, 3073, 5120, 16384])
 def test_any_width(device, width):
     assert_accurate(*pair("layer"), operands((11, width), torch.float64 if width < 5000 else torch.bfloat16, device))
 
