@@ -23,8 +23,11 @@ def best_match(
         own = steps[max(start, 0) : stop]
         if start < 0 or tuple(map(type, own)) != pattern.kinds or not pattern.fits(*own):
             continue
-        if pattern.bias is not Bias.IGNORED and start and type(steps[start - 1]) is Linear:
+        is_exposed = pattern.saves_input and is_changed_later(start)
+        linear = steps[start - 1] if start and pattern.bias is not Bias.IGNORED else None
+        # Looking at a Linear costs each call time. That pays for its bias, or to know that the input is ours alone.
+        if type(linear) is Linear and (linear.bias is not None or is_exposed or getattr(own[0], "inplace", False)):
             return pattern, range(start - 1, stop)
-        if not (pattern.saves_input and is_changed_later(start)):
+        if not is_exposed:
             return pattern, range(start, stop)
     return None

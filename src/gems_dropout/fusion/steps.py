@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.nn import Module
 
 from gems_dropout.fusion.reading import source
 from gems_dropout.ops.activation_constants import LEAK
-from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.torch_private import PLAIN_CLASSES, is_only_forward
 
 MAX_CLASSES = 1024
 
@@ -102,7 +103,7 @@ def _call_reader(owner: type, forward: Any, call: Any) -> Callable[[Any], tuple]
     except source.Unreadable:
         return None
     names = [each.arg for each in tree.args.args]
-    if call is not torch.nn.Module.__call__ or len(names) != 2 or forward.__code__.co_nlocals != 2:
+    if call is not Module.__call__ or len(names) != 2 or forward.__code__.co_nlocals != 2:
         return None
     match tree.body:
         case [ast.Return(ast.Name(input))] if input == names[1]:
@@ -120,9 +121,9 @@ def _call_reader(owner: type, forward: Any, call: Any) -> Callable[[Any], tuple]
 def step_of(function: Any, arguments: Sequence = (), keywords: Any = None, *, heeds_hooks: bool = True) -> Step | str:
     """What `function(input, *arguments, **keywords)` would do now, or why it has to be called as it is."""
     owner: Any = None
-    while isinstance(function, torch.nn.Module) and not (arguments or keywords):
+    while not (arguments or keywords) and isinstance(function, Module):
         owner = type(function)
-        if heeds_hooks and ("forward" in function.__dict__ or not torch_private.is_only_forward(function)):
+        if heeds_hooks and not is_only_forward(function):
             return f"a {owner.__name__} is hooked, wrapped or compiled"
         read = _call_reader(owner, getattr(owner, "forward", None), owner.__call__)  # A ScriptModule's has none.
         function, arguments, keywords = read(function) if read else (None, (), None)
@@ -140,4 +141,4 @@ def step_of(function: Any, arguments: Sequence = (), keywords: Any = None, *, he
 def bare_linear(function: Any, arguments: Sequence = (), keywords: Any = None) -> Linear | None:
     """The call's step if it is a Linear that nothing hooks, wraps or quantises."""
     step = step_of(function, arguments, keywords)
-    return step if type(step) is Linear and type(step.weight) in torch_private.PLAIN_CLASSES else None
+    return step if type(step) is Linear and type(step.weight) in PLAIN_CLASSES else None

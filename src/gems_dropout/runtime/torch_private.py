@@ -319,17 +319,19 @@ REPLICATE = "_replicate_for_data_parallel"  # the method that makes a module's c
 
 
 def is_only_forward(module: torch.nn.Module) -> bool:
-    """Whether calling the module runs its `forward` and nothing else."""
+    """Whether calling the module runs its class's `forward` and nothing else."""
+    own = module.__dict__  # A module's attributes are slow to get at.
     try:
         return not (
-            module._forward_hooks
-            or module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
-            or module._compiled_call_impl
+            own["_forward_hooks"]
+            or own["_forward_pre_hooks"]
+            or own["_backward_hooks"]
+            or own["_backward_pre_hooks"]
+            or "forward" in own
+            or own.get("_compiled_call_impl")
             or any(_GLOBAL_HOOKS)
         )
-    except AttributeError:
+    except KeyError:
         return False
 
 
