@@ -88,11 +88,14 @@ def _steps(results: dict, path: Path) -> None:
     if "compiled" in results:
         panels.append((results["compiled"], COMPILED, {EAGER_MASKS: COLOURS[COMPILED]}, "torch.compile's"))
     figure = Figure((11, 9), layout="constrained")
-    grid = figure.subplots(len(panels), 2, sharey="row", squeeze=False, height_ratios=[6, 1][: len(panels)])
+    grid = figure.subplots(
+        len(panels), 2, sharex="col", sharey="row", squeeze=False, height_ratios=[6, 1][: len(panels)]
+    )
     for pair, (rows, base, colours, whose) in zip(grid, panels, strict=True):
         for axes, (of, title) in zip(pair, {"step_ms": "Step time", "peak_bytes": "Peak memory"}.items(), strict=True):
             _bars(axes, grouped(rows, lambda row: row["model"], "variant"), base, colours, of)
             axes.set_xlabel(f"{title} over {whose}")
+            axes.tick_params(labelbottom=True)
     _finish(figure, f"Whole training steps on an {results['runs']['steps']['GPU']} (left is better)", path)
 
 

@@ -23,7 +23,7 @@ DROPOUT_OFF = "stock, dropout off"
 HAND_WRITTEN = "hand-written encoder 32x512"
 MODELS = [*WORKLOADS, HAND_WRITTEN]
 LOSS_TOLERANCE = 2**-7  # two steps of bf16
-TURNS = 18
+TURNS = 12
 TURN_SECONDS = 0.15
 
 

@@ -173,8 +173,8 @@ OTHERS = {
     "rms norm": lambda: norm("rms", 101, torch.float64),
     **{name: lambda name=name: fused(name, dtype=torch.float32) for name in ACTIVATIONS if name != "gelu"},
 }
-# These take half the time, and add no kernel, dtype or kind of product to the rest.
-SLOW = {"odd fused block", "rms norm", "frozen weight", "idle quarter", "fp16 norm", *ACTIVATIONS} - {"gelu"}
+# These are slow, and add no kernel, dtype or kind of product to the rest.
+SLOW = {"rms norm", "frozen weight", "idle quarter", "fp16 norm", *ACTIVATIONS} - {"gelu"}
 
 
 def parameters_agree(launch, ptx):

@@ -60,7 +60,13 @@ def test_the_programs_own_exclusions_stay(fusion):
     assert calls(fusion) == {"Sequential.1": (1, 0)}
 
 
-def test_a_model_that_is_first_called_under_the_compiler_has_no_graph_break(fusion, compiler):
-    model = mlp().eval()
-    result = compiler(lambda input: model(input), backend="eager", fullgraph=True)(values(4, 8))
-    assert torch.equal(result, model(values(4, 8))) and nn.Module.__call__ is CALL
+@pytest.mark.parametrize("is_inside_a_function", [False, True])
+def test_a_compiled_model_has_no_graph_break_and_settles(fusion, compiler, is_inside_a_function):
+    model = mlp()
+    step = (lambda input: model(input)) if is_inside_a_function else model
+    compiled = compiler(step, backend="aot_eager", fullgraph=True)
+    for stance in ["default"] * (1 + is_inside_a_function) + ["fail_on_recompile"]:
+        with torch.compiler.set_stance(stance):
+            compiled(values(4, 8)).sum().backward()
+    model(values(4, 8))
+    assert nn.Module.__call__ is CALL and [site.fused_calls for site in fusion.sites()] == [1]

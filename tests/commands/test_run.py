@@ -170,6 +170,7 @@ subprocess.run([sys.executable, "child.py"], check=True)
 
 def test_it_says_why_a_job_with_torch_was_not_served(run, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "no call was served: no dropout call reached the backend" in run("job.py", job="import torch")[1]
     output = run("job.py", job="import triton" + PRELUDE + "drop()")[1]
     assert "no call was served: there is no GPU, and Triton's interpreter is off" in output
 

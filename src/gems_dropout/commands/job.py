@@ -54,7 +54,7 @@ class _Process:
 
     def _report_at_exit(self) -> None:
         # Unlike `atexit`, this also runs in multiprocessing's forked children.
-        self._finalizer = multiprocessing.util.Finalize(None, self._report, exitpriority=0)
+        multiprocessing.util.Finalize(None, self._report, exitpriority=0)
         is_pool_worker = "PoolWorker" in multiprocessing.current_process().name
         is_main_thread = threading.current_thread() is threading.main_thread()
         if is_pool_worker and is_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:

@@ -20,8 +20,10 @@ def _why_nothing_was_served(reports: Sequence[ProcessReport], options: Options, 
         return "the processes that reported made none"
     if not reports:
         return "no process on this machine imported torch with our PYTHONPATH, in a Python that has gems_dropout"
-    unreached = "on CPU tensors" + ", under torch.compile without --compiled" * (not options.compiled)
-    return f"no dropout call reached the backend. Dropout {unreached} and inside SDPA's fused kernels does not"
+    unseen = ["inside SDPA's fused kernels"]
+    unseen += ["on CPU tensors"] * (not all(report.is_interpreted for report in reports))
+    unseen += ["under torch.compile without --compiled"] * (not options.compiled)
+    return f"no dropout call reached the backend, which never sees those {' or '.join(unseen)}"
 
 
 def summary(reports: Sequence[ProcessReport], options: Options, *, lost: int = 0) -> str:

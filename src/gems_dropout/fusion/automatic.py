@@ -96,5 +96,5 @@ class AutomaticFusion:
 
     def reset_counts(self) -> None:
         self._ended = {}
-        for record in records.values():
+        for record in list(records.values()):
             record.fused_calls = record.unfused_calls = 0

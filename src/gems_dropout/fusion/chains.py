@@ -113,9 +113,8 @@ def _foldable_bias(linear: Linear, input: torch.Tensor, second: Step) -> Any:
     weight, bias = linear
     if type(bias) is not torch.nn.Parameter or bias.shape != (width := weight.shape[:1]):
         return None
-    return (
-        bias if type(second) is not Add or getattr(second.residual, "shape", None) == input.shape[:-1] + width else None
-    )
+    fits = type(second) is not Add or getattr(second.residual, "shape", None) == input.shape[:-1] + width
+    return bias if fits else None
 
 
 def _run_after_linear(match: Match, last: Link) -> torch.Tensor | Refused | str | None:
