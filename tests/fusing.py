@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import importlib.metadata
 import importlib.util
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from packaging.requirements import Requirement
 from torch.utils._pytree import tree_leaves
 
 import gems_dropout
@@ -130,7 +132,10 @@ def vision_library(name):
     """timm or torchvision. scripts/environment.sh installs them apart, since torchvision pins its own PyTorch."""
     if importlib.util.find_spec("torchvision") is None:
         sys.path.append(str(Path(sys.prefix, "vision")))
+        (pinned,) = [
+            each for each in map(Requirement, importlib.metadata.requires("torchvision")) if each.name == "torch"
+        ]
         # Its compiled ops do not load beside another PyTorch, and importing it asks for these two.
-        for op in ("nms", "qnms"):
+        for op in () if torch.__version__ in pinned.specifier else ("nms", "qnms"):
             torch.library.define(f"torchvision::{op}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
     return importlib.import_module(name)
