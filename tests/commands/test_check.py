@@ -5,7 +5,7 @@ import torch
 import triton
 
 from gems_dropout.backend.table import OPS
-from gems_dropout.runtime.native.build import compiler_version
+from gems_dropout.runtime.native.compiler import compiler_version
 from helpers import IS_NATIVE, output_of
 
 

@@ -10,7 +10,7 @@ from gems_dropout.backend.switch import use_gems
 from gems_dropout.backend.table import OPS, Op
 from gems_dropout.runtime import language
 from gems_dropout.runtime.language import triton
-from gems_dropout.runtime.native import build, loading
+from gems_dropout.runtime.native import compiler, loading
 from gems_dropout.runtime.targets import target
 from gems_dropout.version import __version__
 
@@ -31,7 +31,7 @@ def _print_versions() -> None:
     print(f"gems_dropout {__version__}, PyTorch {torch.__version__}, {of_triton}")
     toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda or 'not built in'}"
     print(f"Python {platform.python_version()} on {platform.platform()}, {toolkit}")
-    print(f"Compiler: {build.compiler_version()}")
+    print(f"Compiler: {compiler.compiler_version()}")
 
 
 def check() -> bool:

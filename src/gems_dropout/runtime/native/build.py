@@ -1,87 +1,103 @@
-"""Compiles the native replayer into a cache, once for each PyTorch, Python and version of its source."""
+"""Imports the native replayer from the cache, after building it if no library there will do."""
 
-import hashlib
+import contextlib
+import importlib.util
 import os
-import shlex
 import subprocess
 import sys
-import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 
-import filelock
 import torch
 
-from gems_dropout.runtime import torch_private
-
-SOURCES = Path(__file__).parent
+from gems_dropout.runtime.native import cache, compiler
 
 
 class BuildError(RuntimeError):
     """Its first line gives the cause, and the rest is the compiler's output."""
 
 
-def _compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX") or "c++")
+def _say(message: str) -> None:
+    print(f"gems_dropout: {message}", file=sys.stderr, flush=True)
 
 
-def compiler_version() -> str:
+def _imported(library: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("gems_dropout_native", library)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _cached(library: Path) -> ModuleType | None:
     try:
-        result = subprocess.run([*_compiler(), "--version"], capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        return f"none, since {_compiler()[0]} cannot be run ({error.strerror})"
-    return (result.stdout + result.stderr).partition("\n")[0]
+        return _imported(library) if cache.is_safe_to_load(library) else None
+    except ImportError:
+        return None
 
 
-def compiler_command(*, with_cuda: bool) -> list[str]:
-    """The compiler with its flags and the source, without linking."""
-    pytorch = Path(torch.__file__).parent
-    includes = (pytorch / "include", pytorch / "include/torch/csrc/api/include", sysconfig.get_path("include"))
-    return [
-        *_compiler(),
-        *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"),
-        f"-D_GLIBCXX_USE_CXX11_ABI={torch_private.USES_CXX11_ABI:d}",
-        *["-DGEMS_WITH_CUDA"] * with_cuda,
-        *(f"-isystem{directory}" for directory in includes),
-        str(SOURCES / "module.cpp"),
-    ]
+@contextlib.contextmanager
+def _turn_to_build(folder: Path) -> Iterator[None]:
+    """A failure reaches those who are waiting through the lock's file, which only they can still read."""
+    import fcntl  # which Windows lacks
+
+    lock = folder / "build.lock"
+    with lock.open("a+", encoding="utf-8") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The system releases it when its holder dies.
+        except BlockingIOError:
+            _say(f"waiting for another process, which is building the native replayer in {folder}")
+            fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        if failure := file.read():
+            raise BuildError(failure)
+        try:
+            yield
+        except BuildError as error:
+            lock.unlink(missing_ok=True)
+            file.write(str(error))
+            raise
+        lock.unlink(missing_ok=True)
 
 
-def library_path() -> Path:
-    digest = hashlib.sha256(torch.version.git_version.encode())
-    for source in [*sorted(SOURCES.glob("*.h")), SOURCES / "module.cpp", Path(__file__)]:
-        digest.update(source.read_bytes())
-    cache = os.environ.get("GEMS_DROPOUT_CACHE") or Path(torch.hub.get_dir()).with_name("gems_dropout")
-    suffix = sysconfig.get_config_var("EXT_SUFFIX")
-    return Path(cache, f"torch-{torch.__version__}-{digest.hexdigest()[:16]}", f"gems_dropout_native{suffix}")
-
-
-def _compile(library: Path) -> None:
-    with_cuda = torch.version.cuda is not None
-    # Importing torch has loaded these by the time that ours is, wherever they then lie.
-    libraries = ["c10", "torch_cpu", "torch_python", "dl", *["torch_cuda"] * with_cuda]
-    linking = ["-shared", f"-L{Path(torch.__file__).parent / 'lib'}", *(f"-l{name}" for name in libraries)]
+def _built(library: Path) -> ModuleType:
     # The compiler of a killed build may still be writing its own file.
     unfinished = library.with_name(f"{os.getpid()}.unfinished")
-    command = [*compiler_command(with_cuda=with_cuda), *linking, "-o", str(unfinished)]
-    print(f"gems_dropout: building the native replayer in {library.parent}", file=sys.stderr, flush=True)
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        raise BuildError(f"{command[0]} could not build it\n{result.stdout}{result.stderr}")
-    unfinished.replace(library)
-
-
-def build() -> Path:
-    """The library, compiled now unless the cache has it."""
-    if torch.version.hip:
-        raise BuildError("it does not support ROCm")
-    library = library_path()
+    command = compiler.build_command(unfinished)
+    _say(f"building the native replayer in {library.parent}")
+    library.unlink(missing_ok=True)
     try:
-        if not library.exists():
-            library.parent.mkdir(parents=True, exist_ok=True)
-            # The system releases this lock when its holder dies.
-            with filelock.FileLock(library.with_name("build.lock")):
-                if not library.exists():
-                    _compile(library)
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", umask=0o022)
+        if result.returncode:
+            raise BuildError(f"{command[0]} could not build it\n{result.stdout}{result.stderr}")
+        cache.seal(unfinished)
+        return _imported(unfinished.replace(library))
     except OSError as error:
-        raise BuildError(f"it needs a C++ compiler and a writable cache: {error}") from error
-    return library
+        raise BuildError(f"it needs a C++ compiler: {error}") from error
+    except ImportError as error:
+        library.unlink()
+        raise BuildError(f"what {command[0]} built does not work with this PyTorch: {error}") from error
+    finally:
+        for leftover in library.parent.glob("*.unfinished"):
+            leftover.unlink(missing_ok=True)
+
+
+def import_library() -> ModuleType:
+    """This user's, or root's as in an image, or a new one."""
+    if torch.version.hip or os.name != "posix":
+        raise BuildError("it does not support ROCm or Windows")
+    library = cache.library_path(os.geteuid())
+    if module := _cached(library) or _cached(cache.library_path(cache.ROOT_USER)):
+        return module
+    try:
+        cache.make_folder(library.parent)
+        if exposed := cache.exposed_part(library.parent):
+            raise BuildError(f"other users can write to {exposed}: set GEMS_DROPOUT_CACHE to a folder of your own")
+        with _turn_to_build(library.parent):
+            return _cached(library) or _built(library)
+    except OSError as error:
+        raise BuildError(f"it needs a writable cache: {error}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            library.parent.rmdir()  # if it is empty

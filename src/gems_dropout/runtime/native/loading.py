@@ -1,7 +1,6 @@
 """Decides, once for a process, whether the native replayer runs."""
 
 import functools
-import importlib.util
 import os
 import warnings
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 
 from gems_dropout.runtime import generator, language, torch_private, triton_private
 from gems_dropout.runtime.locks import fork_safe_lock
-from gems_dropout.runtime.native.build import BuildError, build
+from gems_dropout.runtime.native.build import BuildError, import_library
 from gems_dropout.runtime.plan import H100, MAX_PLANS, Declined, Derivative, Draft, Draw, Plan, spec_of
 from gems_dropout.runtime.prepared import prepare
 
@@ -44,11 +43,8 @@ def load() -> Any:
         raise BuildError(language.absence)
     if not torch_private.CAN_INSPECT_CALLS:
         raise BuildError(f"this PyTorch lacks {', '.join(torch_private.missing)}")
-    spec = importlib.util.spec_from_file_location("gems_dropout_native", build())
-    assert spec and spec.loader
+    loaded = import_library()
     try:
-        loaded = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(loaded)
         loaded.configure(
             unusual_keys=torch_private.UNUSUAL_KEYS % 2**64,
             max_plans=MAX_PLANS,
@@ -58,7 +54,7 @@ def load() -> Any:
         )
         is_sound = _passes_check(loaded)
     except Exception as error:
-        raise BuildError(f"{spec.origin} does not work with this PyTorch: {error}") from error
+        raise BuildError(f"{loaded.__file__} does not work with this PyTorch: {error}") from error
     if not is_sound:
         raise BuildError("it failed its self-check")
     return loaded
