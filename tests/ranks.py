@@ -26,6 +26,8 @@ from helpers import (
     assert_same,
     leaf,
     reasons,
+    rng_state,
+    set_rng_state,
     values,
     with_gradient,
 )
@@ -82,19 +84,34 @@ def gathered(tensor):
 
 
 @check
-def ranks_seeded_apart_agree_with_one_broadcast(line, grid):
+def ranks_seeded_apart_get_the_first_ranks_masks(line, grid):
+    whole = torch.ones(8, 256, device=DEVICE)
+    torch.manual_seed(100)
+    expected = [functional.dropout(whole) for _ in range(2)]
+    assert_at_chance(*expected, 0.5)
     for mesh in (line, grid):
-        ones = shard(torch.ones(8, 256, device=DEVICE), mesh, [Replicate()] * mesh.ndim)
         torch.manual_seed(100 + dist.get_rank())
-        first = functional.dropout(ones).to_local()
-        with CommDebugMode() as communication, pytest.MonkeyPatch.context() as patch:
-            patch.delattr(dist, "broadcast")
-            second = functional.dropout(ones).to_local()
-        assert communication.get_total_counts() == 0
-        assert_same(gathered(first) + gathered(second), [first] * WORLD + [second] * WORLD)
-        assert_at_chance(first, second, 0.5)
-        torch.manual_seed(100 + dist.get_rank())
-        assert_same(functional.dropout(ones).to_local(), first)
+        for mask in expected:
+            assert_same(functional.dropout(shard(whole, mesh, [Replicate()] * mesh.ndim)).to_local(), mask)
+            if dist.get_rank():
+                torch.rand(9, device=DEVICE)  # A rank's own draws must not matter.
+
+
+@check
+def a_run_resumes_from_each_ranks_generator_state(line, grid):
+    def masks(count, **source):
+        return [functional.dropout(ones, **source).to_local() for _ in range(count)]
+
+    ones, private = shard(torch.ones(8, 256, device=DEVICE), line, [Shard(0)]), torch.Generator(DEVICE)
+    for source in ({}, {"generator": private}):
+        torch.manual_seed(dist.get_rank())
+        private.manual_seed(dist.get_rank())
+        masks(2, **source)
+        states, unbroken = (rng_state(), private.get_state()), masks(3, **source)
+        torch.manual_seed(77)  # as a new process would
+        source = {name: torch.Generator(DEVICE).set_state(states[1]) for name in source}
+        set_rng_state(states[0])
+        assert_same(masks(3, **source), unbroken)
 
 
 @check

@@ -87,6 +87,6 @@ def main(argv: list[str] | None = None) -> int:
             return run(_command_for(job, of_run), Options(**options))
         case "build":
             return 0 if build() else 1
-    if target.lack() and not language.absence:
+    if not (language.absence or target.is_present()):
         _check_in_interpreter()
     return 0 if check() else 1

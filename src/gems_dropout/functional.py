@@ -154,9 +154,10 @@ def drop_path(
     scale_by_keep: bool = True,
     key: Key | None = None,
     generator: torch.Generator | None = None,
+    drop_prob: float | None = None,
 ) -> torch.Tensor:
-    """Stochastic depth: dropout of whole samples."""
-    form = INVERTED if scale_by_keep else UNSCALED
+    """Stochastic depth: dropout of whole samples. `drop_prob` is timm's name for `p`."""
+    p, form = arguments.either_probability(p, drop_prob), INVERTED if scale_by_keep else UNSCALED
     return _drop(input, p, training, False, key=key, generator=generator, form=form, shared_from=1)
 
 

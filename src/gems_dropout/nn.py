@@ -42,8 +42,12 @@ class _Keyed(torch.nn.Module):
 
     def _options(self, key: Key | None) -> dict[str, Any]:
         """A call's own key wins over the module's generator."""
-        p = float(self.p) if isinstance(self.p, torch.Tensor) else self.p
-        return {"p": p, "training": self.training, "key": key, "generator": self.generator if key is None else None}
+        p, generator = self.p, self.generator if key is None else None
+        p = float(p) if isinstance(p, torch.Tensor) else p
+        return {"p": p, "training": self._is_training(), "key": key, "generator": generator}
+
+    def _is_training(self) -> bool:
+        return self.training
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Keyed":
         """Copies share the generator. With a clone each, the layers of a stack would all draw one mask."""
@@ -126,19 +130,31 @@ class FeatureAlphaDropout(_DropIn, torch.nn.FeatureAlphaDropout):
         return functional.feature_alpha_dropout(input, **options)
 
 
-class _Standalone(_Keyed):
-    def __init__(self, p: float, generator: torch.Generator | None) -> None:
+class DropPath(_Unfused):
+    """Stochastic depth: drops whole samples. `drop_prob` is timm's name for `p`."""
+
+    __jit_unused_properties__ = ("drop_prob",)
+
+    def __init__(
+        self,
+        p: float = 0.0,
+        scale_by_keep: bool = True,
+        *,
+        generator: torch.Generator | None = None,
+        drop_prob: float | None = None,
+    ) -> None:
+        p = arguments.either_probability(p, drop_prob)
         arguments.check_probability(p)
         super().__init__()
-        self.p, self.generator = p, generator
+        self.p, self.scale_by_keep, self.generator = p, scale_by_keep, generator
 
+    @property
+    def drop_prob(self) -> float:
+        return self.p
 
-class DropPath(_Unfused, _Standalone):
-    """Stochastic depth: drops whole samples."""
-
-    def __init__(self, p: float = 0.0, scale_by_keep: bool = True, *, generator: torch.Generator | None = None) -> None:
-        super().__init__(p, generator)
-        self.scale_by_keep = scale_by_keep
+    @drop_prob.setter
+    def drop_prob(self, p: float) -> None:
+        self.p = p
 
     def _drop(self, input: torch.Tensor, key: Key | None) -> torch.Tensor:
         return functional.drop_path(input, scale_by_keep=self.scale_by_keep, **self._options(key))
@@ -147,7 +163,41 @@ class DropPath(_Unfused, _Standalone):
         return f"p={self.p}, scale_by_keep={self.scale_by_keep}"
 
 
-class FusedDropoutBias(_Standalone):
+class _Fused(_Keyed):
+    """Its child `dropout` is never called. It holds p and the flag, for code that sets them on every `nn.Dropout`."""
+
+    __jit_unused_properties__ = ("p",)
+
+    def __init__(self, p: float, generator: torch.Generator | None) -> None:
+        arguments.check_probability(p)
+        super().__init__()
+        self.dropout, self.generator = torch.nn.Dropout(p), generator
+
+    @property
+    def p(self) -> float:
+        return getattr(self.dropout, "p", 0.0)  # Some code puts an `Identity` in a dropout's place.
+
+    @p.setter
+    def p(self, p: float) -> None:
+        self.dropout.p = p
+
+    def _is_training(self) -> bool:
+        return self.dropout.training
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "training" and hasattr(self, "dropout"):
+            self.dropout.training = value
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Formats 1 and 2 hold p in the module itself."""
+        super().__setstate__(state)
+        if "p" in vars(self):
+            self.dropout = torch.nn.Dropout().train(self.training)
+            self.p = vars(self).pop("p")
+
+
+class FusedDropoutBias(_Fused):
     """`dropout(activation(input + bias)) + residual`. The bias starts at zero; `bias_shape=None` means no bias."""
 
     def __init__(
@@ -187,7 +237,7 @@ class FusedDropoutBias(_Standalone):
         return f"p={self.p}, bias_shape={None if self.bias is None else len(self.bias)}, activation={self.activation}"
 
 
-class DropoutAddNorm(_Standalone):
+class DropoutAddNorm(_Fused):
     """`norm(dropout(input) + residual)`, with the state dict of a LayerNorm or an RMSNorm.
 
     By default it has a bias where that module does: for `norm="layer"` and not for `norm="rms"`.

@@ -121,6 +121,13 @@ def test_record_logs_served_calls(tmp_path, once, lines):
     assert [line.split(": ")[1] for line in log.read_text().splitlines()] == ["GEMS FEATURE_DROPOUT"] * lines
 
 
+def test_a_block_in_every_step_keeps_the_earlier_lines(tmp_path):
+    for _ in range(3):
+        with gems_dropout.use_gems(record=True, path=tmp_path / "log", min_elements=0):
+            F.dropout(values(8))
+    assert (tmp_path / "log").read_text().count("GEMS DROPOUT") == 3
+
+
 def test_stats_are_a_snapshot(backend):
     F.dropout(leaf(100))
     F.dropout(leaf(100), training=False)

@@ -12,7 +12,7 @@ import venv
 import pytest
 
 from gems_dropout import cli
-from helpers import ON_GPU, ROOT
+from helpers import ON_GPU, ROOT, output_of
 
 pytestmark = pytest.mark.once
 
@@ -29,7 +29,6 @@ def drop(times=1):
 def run(tmp_path, monkeypatch, capfd):
     """`run(*arguments, **files)` gives the status, stdout and stderr, in a folder that holds those Python files."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     (temporary := tmp_path / "temporary files; $(exit)").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
 
@@ -107,7 +106,7 @@ def test_every_process_is_served_and_summed_and_a_killed_one_costs_its_own_count
 import multiprocessing, signal, subprocess
 def rank(number, kills=False):
     drop(2)
-    print("inherited:", os.environ.get("TRITON_INTERPRET"), flush=True)
+    print("rank", flush=True)
     if kills:
         os.kill(os.getpid(), signal.SIGKILL)
 if __name__ == "__main__":
@@ -133,7 +132,7 @@ if __name__ == "__main__":
     prelude = PRELUDE.replace("is_available", "device_count")
     status, output, errors = run("--min-elements=0", "job.py", job=prelude + job)
     assert status == 1 and "KeyError" in errors and counts(output) == (6, 110, 0)
-    assert output.count("inherited: None") == 6 and "the counts of 1 process that did not exit normally" in output
+    assert output.count("rank\n") == 6 and "the counts of 1 process that did not exit normally" in output
     assert output.count("interpreter") == errors.count("interpreter") == (not ON_GPU)
 
 
@@ -168,11 +167,22 @@ subprocess.run([sys.executable, "child.py"], check=True)
     assert counts(run("--min-elements=0", "job.py", job=job, child=PRELUDE + "drop(3)")[1]) == (1, 3, 0)
 
 
-def test_it_says_why_a_job_with_torch_was_not_served(run, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_it_says_why_a_job_with_torch_was_not_served(run):
     assert "no call was served: no dropout call reached the backend" in run("job.py", job="import torch")[1]
-    output = run("job.py", job="import triton" + PRELUDE + "drop()")[1]
-    assert "no call was served: there is no GPU, and Triton's interpreter is off" in output
+
+
+def test_without_a_gpu_the_job_runs_as_it_would_without_us(run, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    job = """
+import torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.GELU(), torch.nn.Dropout())
+print(torch.func.grad(lambda x: model(x).sum())(torch.ones(64)).tolist(), type(model) is torch.nn.Sequential)
+"""
+    status, output, errors = run("--fuse", "--recompute-outputs", "job.py", job=job)
+    assert (status, errors) == (0, "") and output.startswith(output_of("job.py"))
+    assert "there was nothing to serve, because there is no GPU" in output
 
 
 def test_each_signal_reaches_the_job_once_and_ends_the_command_as_it_ends_the_job(tmp_path):

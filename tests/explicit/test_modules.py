@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 
+import gems_dropout
 import reference
 from gems_dropout import functional, nn
 from helpers import DEVICE, assert_same, rng_state, values
@@ -145,3 +146,34 @@ def test_dropout_add_norm_loads_a_norms_state_dict(norm, theirs):
 def test_a_bad_argument_is_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+FUSED_MODULES = [lambda: nn.FusedDropoutBias(0.5, 8, device=DEVICE), lambda: nn.DropoutAddNorm(8, 0.5, device=DEVICE)]
+WAYS_TO_STOP = {
+    "p on every nn.Dropout": lambda module, dropouts: [setattr(each, "p", 0) for each in dropouts],
+    "eval on every nn.Dropout": lambda module, dropouts: [each.eval() for each in dropouts],
+    "its own p": lambda module, dropouts: setattr(module, "p", 0),
+    "its own flag": lambda module, dropouts: setattr(module, "training", False),
+    "an Identity in its place": lambda module, dropouts: setattr(module, "dropout", torch.nn.Identity()),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_STOP)
+@pytest.mark.parametrize("make", FUSED_MODULES)
+def test_a_fused_module_stops_dropping_as_a_dropout_would(make, way):
+    module, expected = make(), make().eval()(values(6, 8))
+    assert not torch.equal(module(values(6, 8)), expected) and module.p == 0.5
+    WAYS_TO_STOP[way](module, [each for each in module.modules() if type(each) is torch.nn.Dropout])
+    assert_same([each(values(6, 8)) for each in (module, pickle.loads(pickle.dumps(module)))], [expected] * 2)
+    assert set(module.state_dict()) <= {"weight", "bias"} and not gems_dropout.fusion_report(module)
+
+
+def test_drop_path_takes_timms_name_for_p():
+    path, input = nn.DropPath(drop_prob=0.25), values(64, 2)
+    expected = reference.portable_dropout(input, 0.25, 3, (1,))
+    assert_same([path(input, key=3), functional.drop_path(input, drop_prob=0.25, key=3)], [expected] * 2)
+    assert path.p == path.drop_prob == 0.25
+    path.drop_prob = 0
+    assert path(input) is input and path.p == 0
+    with pytest.raises(TypeError, match="not both"):
+        nn.DropPath(0.1, drop_prob=0.2)

@@ -1,9 +1,13 @@
+import concurrent.futures
+import inspect
+import threading
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
 from gems_dropout import functional, nn
@@ -40,6 +44,7 @@ def test_real_models_spread_and_keep_their_cache(name, attention):
     expected = run()
     with warnings.catch_warnings(), nn.mc_dropout(model):
         warnings.simplefilter("error", RuntimeWarning)
+        model.eval()
         first, second = run(), run()
     assert not torch.equal(first[0], second[0]) and first.keys() == expected.keys()
     assert_same(run()[0], expected[0])
@@ -93,6 +98,7 @@ def by_flag(input, training):
 def test_every_way_to_drop_is_switched_on(module):
     module.to(DEVICE).eval()
     with torch.no_grad(), nn.mc_dropout(module):
+        module.eval()  # as `Trainer.predict` does
         first, second = (module(values(32, 4, 8))[:32] for _ in range(2))
     assert not all(map(torch.equal, first, second)) and not any(each.training for each in module.modules())
 
@@ -121,3 +127,179 @@ def test_a_compiled_model(compiler):
     with nn.mc_dropout(model):
         assert 0.45 < (compiled(input) == 0).float().mean() < 0.65
     assert_same(compiled(input), input)
+
+
+attend = F.scaled_dot_product_attention
+
+
+def attend_by_flag(x, rate, is_training):
+    return attend(x, x, x, None, rate * is_training)
+
+
+def attend_for(module, x):
+    return attend(x, x, x, dropout_p=module.rate if module.training else 0.0)
+
+
+class Block(torch.nn.Module):
+    """Every way below also has LayerDrop and batch norm, on the same flag."""
+
+    def __init__(self, way, rate=0.5):
+        super().__init__()
+        self.way, self.rate = way, rate
+        self.register_buffer("mean", torch.zeros(4))
+        self.register_buffer("variance", torch.ones(4))
+
+    def forward(self, x):
+        if self.training and torch.rand(()) < 2:
+            return x * torch.nan
+        return getattr(self, self.way)(F.batch_norm(x, self.mean, self.variance, training=self.training))
+
+    def inline(self, x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=self.rate if self.training else 0.0)
+
+    def by_a_variable(self, x):
+        rate = 0.0
+        if self.training:
+            rate = self.rate
+        assert rate < 1
+        return attend(x, x, x, dropout_p=rate)
+
+    def by_branches(self, x):
+        if not self.training:
+            return attend(x, x, x)
+        return attend(x, x, x, dropout_p=self.rate)
+
+    def by_options(self, x):
+        options = {"dropout_p": float(self.training) * self.rate}
+        return attend(x, x, x, **options)
+
+    @property
+    def rate_now(self):
+        return self.rate if self.training else 0.0
+
+    def by_a_property(self, x):
+        return attend(x, x, x, dropout_p=self.rate_now)
+
+    def by_a_helper(self, x):
+        return attend_by_flag(x, self.rate, self.training)
+
+    def by_a_function_of_the_module(self, x):
+        return attend_for(self, x)
+
+    def by_a_gate(self, x):
+        if self.training:
+            x = F.dropout(x, self.rate)
+        return x
+
+    def for_two_purposes(self, x):
+        is_training = self.training
+        return attend(x, x, x, dropout_p=self.rate * is_training) + (torch.rand(()) if is_training else 0)
+
+
+def has_spread(model):
+    first, second = (model(values(6, 4, 8)) for _ in range(2))
+    assert not first.isnan().any()
+    return not torch.equal(first, second)
+
+
+@pytest.mark.filterwarnings("error:mc_dropout")
+@pytest.mark.parametrize("way", [name for name in vars(Block) if name.startswith(("inline", "by_"))])
+def test_a_block_of_any_name_is_found_by_its_code_and_its_other_uses_stay_off(way):
+    model = Block(way).to(DEVICE).eval()
+    with nn.mc_dropout(model):
+        assert has_spread(model) and not model.mean.any()
+    assert not has_spread(model)
+
+
+@pytest.mark.filterwarnings("error:mc_dropout")
+def test_a_block_without_source_is_found_too():
+    names = dict(globals())
+    exec(inspect.getsource(Block), names)
+    model = names["Block"]("inline").to(DEVICE).eval()
+    with nn.mc_dropout(model):
+        assert has_spread(model) and not model.mean.any()
+
+
+def test_one_read_for_two_purposes_stays_off_and_is_named():
+    model = Block("for_two_purposes").to(DEVICE).eval()
+    with pytest.warns(RuntimeWarning) as caught, nn.mc_dropout(model):
+        assert not has_spread(model)
+    assert "decides more than dropout" in str(caught[0].message) and caught[0].filename == __file__
+
+
+class Attending(torch.nn.Module):
+    def forward(self, x):
+        return attend(x, x, x, dropout_p=0.5 if self.training else 0.0)
+
+
+def flags(model):
+    return {each.training for each in model.modules()}
+
+
+def test_the_flags_are_what_the_program_last_set():
+    model = torch.nn.Sequential(Attending(), torch.nn.Dropout(), nn.DropoutAddNorm(8)).to(DEVICE).eval()
+    with nn.mc_dropout(model):
+        assert flags(model) == {False} and has_spread(model)
+        model.train()
+    assert flags(model) == {True}
+    with nn.mc_dropout(model):
+        assert has_spread(model.eval())
+    assert flags(model) == {False} and "training" not in vars(torch.nn.Module)
+
+
+def test_overlapping_blocks_of_two_threads_and_a_thread_outside_them():
+    def first():
+        with nn.mc_dropout(model):
+            for _ in range(2):
+                barrier.wait()
+            found = has_spread(model)
+        barrier.wait()
+        return found
+
+    def second():
+        with nn.mc_dropout(model):
+            for _ in range(3):
+                barrier.wait()
+            return has_spread(model)
+
+    model = torch.nn.Sequential(Attending(), torch.nn.Dropout(), nn.Dropout()).eval()
+    barrier = threading.Barrier(3, timeout=60)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        jobs = pool.submit(first), pool.submit(second)
+        barrier.wait()
+        outside = has_spread(model), flags(model)
+        for _ in range(2):
+            barrier.wait()
+        assert [job.result() for job in jobs] == [True, True] and outside == (False, {False})
+    assert flags(model) == {False} and not has_spread(model)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_recomputes_with_the_blocks_dropout(reentrant):
+    model, input = torch.nn.Dropout().eval(), torch.ones(64, device=DEVICE, requires_grad=True)
+    with nn.mc_dropout(model):
+        output = checkpoint(model, input, use_reentrant=reentrant)
+        output.sum().backward()
+    assert_same(input.grad, output)
+    assert (output == 0).any()
+
+
+def test_data_parallels_replicas_drop_in_their_own_threads():
+    class Replicating(torch.nn.DataParallel):
+        def forward(self, input):
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                return pool.submit(self.module._replicate_for_data_parallel(), input).result()
+
+    model = Replicating(torch.nn.Dropout()).eval()
+    with nn.mc_dropout(model):
+        assert has_spread(model)
+
+
+@pytest.mark.parametrize("is_whole", [True, False], ids=["one purpose, in one graph", "several purposes"])
+def test_compiled_attention_drops_on_the_blocks_thread_alone(compiler, is_whole):
+    model = (Attending() if is_whole else Block("inline")).to(DEVICE).eval()
+    compiled = compiler(lambda x: model(x), backend="aot_eager", fullgraph=is_whole)
+    assert not has_spread(compiled)
+    with nn.mc_dropout(model), concurrent.futures.ThreadPoolExecutor() as pool:
+        assert not pool.submit(has_spread, compiled).result() and has_spread(compiled)
+    assert not has_spread(compiled)

@@ -10,6 +10,7 @@ import reference
 from accuracy import assert_accurate, results_of
 from contracts import assert_refused
 from gems_dropout.functional import dropout_linear
+from gems_dropout.runtime.targets import target
 from helpers import DEVICE, DTYPES, arrangements, assert_same, leaf, saved_by, shapes, values, with_gradient
 
 pytestmark = pytest.mark.dropout_linear
@@ -118,8 +119,13 @@ def test_a_dropped_infinity_gives_nan(device):
     assert ours.isnan().any() and ours.isinf().any()
 
 
-@pytest.mark.parametrize(("precision", "least", "most"), [("highest", 0, 1e-6), ("high", 1e-4, 4e-4)])
-def test_fp32_follows_the_tf32_setting(precision, least, most):
+@pytest.mark.parametrize(
+    ("precision", "has_tf32", "least", "most"),
+    [("highest", True, 0, 1e-6), ("high", True, 1e-4, 4e-4), ("high", False, 0, 1e-6)],
+)
+def test_fp32_follows_the_tf32_setting_where_the_chip_has_tf32(monkeypatch, precision, has_tf32, least, most):
+    chip = target.chip(DEVICE)._replace(has_tf32=has_tf32)
+    monkeypatch.setattr(target, "chip", lambda device: chip)
     tensors = operands((64, 256), 16, torch.float32)
     exact = results_of(pair()[1], tensors, torch.float64)
     results_of(pair()[0], tensors)  # A plan from before the change must not be replayed.

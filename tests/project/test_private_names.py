@@ -19,13 +19,6 @@ def test_this_inductor_has_every_name():
     assert inductor_private.missing_names() == []
 
 
-def test_reseeding_shows_even_with_the_same_seed():
-    before = torch_private.last_seeding()
-    assert torch_private.last_seeding() == before
-    torch.manual_seed(torch.initial_seed())
-    assert torch_private.last_seeding() != before
-
-
 def test_a_storages_owners_are_counted():
     tensor = values(8)
     storage, view = tensor.untyped_storage(), tensor[1:]

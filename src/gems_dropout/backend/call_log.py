@@ -6,12 +6,12 @@ from pathlib import Path
 
 
 class Recorder:
-    """Writes FlagGems' lines to one file, and leaves the program's own logging alone."""
+    """Appends FlagGems' lines to one file, and leaves the program's own logging alone."""
 
     def __init__(self, path: str | os.PathLike[str] | None, once: bool) -> None:
         file = Path.home() / ".gems_dropout" / "oplist.log" if path is None else Path(path)
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text("")
+        file.touch()
         self._handler = logging.FileHandler(file, delay=True)
         self._handler.setFormatter(logging.Formatter("[%(levelname)s] %(name)s: %(message)s"))
         self._once = once

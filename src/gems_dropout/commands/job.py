@@ -24,9 +24,9 @@ from gems_dropout.runtime.targets import target
 
 
 class _Process:
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._fusion = AutomaticFusion() if options.fuse else None
+    def __init__(self, options: Options, lack: str | None) -> None:
+        self._options, self._lack = options, lack
+        self._fusion = AutomaticFusion() if options.fuse and not lack else None
         self._locks: list[filelock.BaseFileLock] = []  # A forked child must not release its parent's.
         self._file: Path | None = None
         self._sign_in()
@@ -67,7 +67,7 @@ class _Process:
 
     def _report(self) -> None:
         sites = self._fusion.sites() if self._fusion else []
-        report = ProcessReport(stats(), sites, is_interpreted=not target.has_stock, lack=target.lack())
+        report = ProcessReport(stats(), sites, is_interpreted=not target.has_stock, lack=self._lack)
         with contextlib.suppress(OSError):
             if self._file:
                 return report.write(self._file)
@@ -93,12 +93,12 @@ def _recompute_until_exit() -> None:
 
 @functools.cache
 def join() -> _Process:
-    options = Options.from_environment()
-    if not target.lack():
+    options, lack = Options.from_environment(), target.lack()
+    if not lack:
         enable(min_elements=options.min_elements, compiled=options.compiled)
     if not target.has_stock:
         _say_once_that_kernels_are_interpreted(options.reports)
-    process = _Process(options)
-    if options.recompute_outputs:
+    process = _Process(options, lack)
+    if options.recompute_outputs and not lack:
         _recompute_until_exit()
     return process

@@ -15,7 +15,7 @@ def _why_nothing_was_served(reports: Sequence[ProcessReport], options: Options, 
     if any(op.stock_calls for report in reports for op in report.ops.values()):
         return "each went to stock, for the reasons in the table"
     if lacks := sorted({report.lack for report in reports if report.lack}):
-        return "; ".join(lacks)
+        return f"there was nothing to serve, because {'; '.join(lacks)}"
     if lost:
         return "the processes that reported made none"
     if not reports:

@@ -31,6 +31,13 @@ def check_probability(p: Any) -> None:
         raise ValueError(f"p has to be between 0 and 1, but got {p}")
 
 
+def either_probability(p: float, drop_prob: float | None) -> float:
+    """Stochastic depth takes its probability by timm's name too."""
+    if drop_prob is not None and p != 0:
+        raise TypeError("pass p or drop_prob, not both")
+    return p if drop_prob is None else drop_prob
+
+
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")

@@ -7,6 +7,6 @@ blocks: list[Callable[[Any, Any], Any]] = []  # each maps a call's `p` and `trai
 
 
 def training_for(p: Any, training: Any) -> Any:
-    for block in blocks:
+    for block in tuple(blocks):  # Another thread may close its own meanwhile.
         training = block(p, training)
     return training

@@ -15,6 +15,7 @@ from gems_dropout.fusion.steps import Dropout, step_of
 # By name, so that no library has to be imported.
 _ADAPTERS = {adapter.CLASS: adapter.adapt for adapter in (peft_lora, sequential)}
 _DROPOUTS = tuple(value for name, value in vars(torch.nn).items() if "Dropout" in name)
+_OWN_MODULES = "gems_dropout.nn"  # They are fused already.
 _COLLECTIONS = (torch.nn.ModuleDict, torch.nn.ModuleList)
 
 
@@ -42,6 +43,7 @@ def analyse(module: torch.nn.Module, base: type) -> Fusion:
     if (
         type(module) in _COLLECTIONS
         or isinstance(module, _DROPOUTS)
+        or getattr(getattr(base, "forward", None), "__module__", None) == _OWN_MODULES
         or type(step_of(module, heeds_hooks=False)) is not str
     ):
         return Fusion()

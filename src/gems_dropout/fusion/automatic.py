@@ -13,7 +13,6 @@ from torch.nn.modules import module as registry
 from gems_dropout.fusion.records import Record, records
 from gems_dropout.fusion.report import Site, merged, site_of
 from gems_dropout.fusion.switch import fuse_modules, is_ruled_out
-from gems_dropout.runtime import language
 
 
 class AutomaticFusion:
@@ -28,8 +27,7 @@ class AutomaticFusion:
         self._names: dict[int, str] = {}  # of the living modules that have been looked at, by id
         self._ended: dict[str, list[Site]] = {}  # by name
         self._stand_in: Any = None
-        if not language.absence:
-            self._watch()
+        self._watch()
 
     def _watch(self) -> None:
         load = torch.nn.Module.__setstate__

@@ -1,5 +1,6 @@
-"""Tells the modules whose `training` flag means dropout and nothing else, in any library."""
+"""What a module's class name and attributes say about its dropout, where its code says nothing."""
 
+import enum
 import re
 
 import torch
@@ -12,23 +13,30 @@ _OTHER_USES = ("track_running_stats", "layerdrop", "gradient_checkpointing")
 _PROBABILITIES = ("p", "prob", "drop_prob", "dropout", "dropout_p", "attention_dropout")
 
 
+class Role(enum.Enum):
+    DROPS = enum.auto()  # Its flag means dropout and nothing else.
+    ATTENDS = enum.auto()  # Its flag means dropout, except where its code shows another use.
+    UNKNOWN = enum.auto()
+
+
 def _is_named(module: torch.nn.Module, pattern: str) -> bool:
     return any(re.search(pattern, each.__name__) for each in type(module).__mro__)
 
 
-def drops_by_its_flag(module: torch.nn.Module) -> bool:
+def role_of(module: torch.nn.Module) -> Role:
+    """A name such as `AttentionPool` or `DropoutAddNorm` counts too, but not that of a whole network."""
     if any(hasattr(module, name) for name in _OTHER_USES):
-        return False
-    if isinstance(module, torch.nn.RNNBase) or _is_named(module, f"({_DROPS}|{_ATTENDS}){_SUFFIX}"):
-        return True
-    # A name such as `AttentionPool` or `DropoutAddNorm`, but not that of a whole network.
-    if _is_named(module, _DROPS):
-        return not any(True for _ in module.children())
-    return (
+        return Role.UNKNOWN
+    if isinstance(module, torch.nn.RNNBase) or _is_named(module, _DROPS + _SUFFIX):
+        return Role.DROPS
+    if _is_named(module, _DROPS) and all(isinstance(each, torch.nn.Dropout) for each in module.children()):
+        return Role.DROPS
+    is_innermost_attention = (
         _is_named(module, _ATTENDS)
         and any("drop" in name for name in dir(module))
         and not any(_is_named(each, _ATTENDS) for each in module.modules() if each is not module)
     )
+    return Role.ATTENDS if is_innermost_attention or _is_named(module, _ATTENDS + _SUFFIX) else Role.UNKNOWN
 
 
 def has_positive_probability(module: torch.nn.Module) -> bool:

@@ -51,13 +51,13 @@ def takes_rank(rank: int) -> bool:
     return 0 < rank <= MAX_RANK
 
 
-def _product(weight: TensorSpec, precision: Precision) -> Product:
+def _product(draft: Draft, weight: TensorSpec, precision: Precision) -> Product:
     return Product(
         rank=weight.shape[0],
         block=constant(max(next_power_of_2(weight.shape[0]), LEAST_BLOCK)),
         dtype=constant(TRITON_TYPES[precision.dtype]),
         sum_dtype=constant(TRITON_TYPES[arithmetic_type(precision.dtype)]),
-        tf32=constant(precision.tf32),
+        tf32=constant(precision.tf32 and draft.chip.has_tf32),
     )
 
 
@@ -94,7 +94,7 @@ def _reach(input: TensorSpec, weight: TensorSpec, summed_columns: int) -> int:
 def forward(
     draft: Draft, mask: RowMask, input: TensorSpec, weight: TensorSpec, bias: Spec, precision: Precision
 ) -> TensorSpec:
-    product = _product(weight, precision)
+    product = _product(draft, weight, precision)
     tiling = _tiling(FORWARD, draft, product, precision)
     rows = _split(draft, mask, tiling, weight, input)
     check_sizes(product.rank, bias)
@@ -124,7 +124,7 @@ def backward(
 
     `addend` is another gradient of the input, and is added to this one.
     """
-    product, shape = _product(weight, precision), (*grad.shape[:-1], weight.shape[-1])
+    product, shape = _product(draft, weight, precision), (*grad.shape[:-1], weight.shape[-1])
     if grad.shape[-1] != product.rank:
         raise RuntimeError(f"a fused kernel needs a gradient {product.rank} wide, but got {tuple(grad.shape)}")
     tiling = _tiling(BACKWARD if precision.dtype.itemsize == 2 else WIDE_BACKWARD, draft, product, precision)

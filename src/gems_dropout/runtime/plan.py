@@ -24,6 +24,7 @@ class Chip(NamedTuple):
     threads_per_multiprocessor: int
     shared_memory_bytes: int
     max_warps: int
+    has_tf32: bool = True
     interpreted: bool = False  # Each program then costs milliseconds, so tiles are large.
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import os
 import struct
 import warnings
 from collections.abc import Callable, Sequence
@@ -61,6 +62,29 @@ def _empty_each(buffers: Sequence[TensorSpec], device: torch.device) -> list[tor
     return [torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device=device) for each in buffers]
 
 
+def _may_have_gpu() -> bool:
+    """Where only the driver could count the GPUs, its being installed has to do."""
+    if not (torch.version.cuda or torch.version.hip):
+        return False
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else torch_private.gpu_count_without_driver()
+    if count >= 0:
+        return count > 0
+    if torch.version.hip:
+        return os.path.exists("/dev/kfd")
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _has_tf32(properties: Any) -> bool:
+    """Whether stock's products round to TF32 here once that is allowed."""
+    if torch.version.hip:
+        return properties.gcnArchName.startswith("gfx94")
+    return properties.major >= 8 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+
 class Gpu:
     device_type = "cuda"
     device_module: Any = torch.cuda
@@ -78,13 +102,13 @@ class Gpu:
         return tensor.is_cuda
 
     def is_present(self) -> bool:
-        """Unlike `is_available`, this leaves the driver alone, so a script can still fork or choose its GPUs."""
-        self._was_seen = self._was_seen or torch.cuda.device_count() > 0
-        return self._was_seen
+        """This starts the driver on a MIG slice and without NVML."""
+        return torch.cuda.device_count() > 0
 
     def lack(self) -> str | None:
-        """Why no kernel can run."""
-        return None if self.is_present() else "there is no GPU, and Triton's interpreter is off"
+        """Why no kernel can run. This leaves the driver alone, so a script can still fork or choose its GPUs."""
+        self._was_seen = self._was_seen or _may_have_gpu()
+        return None if self._was_seen else "there is no GPU, and Triton's interpreter is off"
 
     def current_device(self) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device())
@@ -101,6 +125,7 @@ class Gpu:
             properties.max_threads_per_multi_processor,
             shared_memory_bytes=getattr(properties, "shared_memory_per_block_optin", 48 * 1024),
             max_warps=1024 // properties.warp_size,
+            has_tf32=_has_tf32(properties),
         )
 
     own_chip = chip

@@ -32,6 +32,11 @@ current_stream_handle: Callable[[int], int] = _find(
     "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
 
+# Negative where the vendor's management library cannot tell.
+gpu_count_without_driver: Callable[[], int] = _find(
+    "cuda._device_count_amdsmi" if torch.version.hip else "cuda._device_count_nvml", lambda: -1
+)
+
 # On the current GPU, at a third of the public function's cost.
 empty_strided_cuda: Callable[[tuple, tuple, torch.dtype], torch.Tensor] = _find(
     "_C._dynamo.guards._empty_strided_cuda",
@@ -318,6 +323,10 @@ _function_modes = _find("overrides._get_current_function_mode_stack", lambda: [N
 REPLICATE = "_replicate_for_data_parallel"  # the method that makes a module's copy for another GPU
 
 
+def is_replica(module: torch.nn.Module) -> bool:
+    return "_is_replica" in module.__dict__
+
+
 def is_only_forward(module: torch.nn.Module) -> bool:
     """Whether calling the module runs its class's `forward` and nothing else."""
     own = module.__dict__  # A module's attributes are slow to get at.
@@ -338,20 +347,6 @@ def is_only_forward(module: torch.nn.Module) -> bool:
 def has_function_mode() -> bool:
     """Whether a `TorchFunctionMode` expects to see each call. The one that sets the default device does not count."""
     return _function_mode_count() > 0 and any(type(mode) is not DeviceContext for mode in _function_modes())
-
-
-# Seeding
-
-_seed_tracker = _find("xpu._lazy_seed_tracker")
-
-
-def last_seeding() -> object:
-    """A value that changes with every call of `torch.manual_seed`, even one that repeats the seed.
-
-    That function queues a new callback for each device type that is not in use.
-    """
-    queued = getattr(_seed_tracker, "manual_seed_all_cb", None)
-    return torch.initial_seed(), queued and queued[0]
 
 
 def process_group_named(name: str) -> Any:

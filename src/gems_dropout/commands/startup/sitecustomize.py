@@ -14,19 +14,6 @@ if TYPE_CHECKING:
 PACKAGE = "gems_dropout"
 
 
-def _interpret_without_a_gpu() -> None:
-    """Triton chooses as it is imported. The variable must not stay, or a child on a GPU node would inherit it."""
-    if "TRITON_INTERPRET" in os.environ or "triton" in sys.modules or sys.modules["torch"].cuda.device_count():
-        return
-    os.environ["TRITON_INTERPRET"] = "1"
-    try:
-        importlib.import_module("triton").knobs.runtime.interpret = True
-    except ImportError:
-        pass  # The package says so.
-    finally:
-        os.environ.pop("TRITON_INTERPRET", None)
-
-
 class _Waiter:
     """An import finder that lets the others find torch and the package, and steps in once they have run."""
 
@@ -56,18 +43,16 @@ class _Waiter:
                 execute(module)
             finally:
                 self._importing -= 1
-            self._after(name)
+            if not self._importing:  # Otherwise the package is importing torch, and has yet to finish.
+                self._join()
 
         loader.exec_module = exec_module
 
-    def _after(self, name: str) -> None:
+    def _join(self) -> None:
         has_package = self._found_by_others(PACKAGE) is not None
-        if not self._importing:  # Otherwise the package is importing torch, and has yet to finish.
-            sys.meta_path.remove(self)
+        sys.meta_path.remove(self)
         try:
-            if has_package and name == "torch":
-                _interpret_without_a_gpu()
-            if has_package and not self._importing:
+            if has_package:
                 importlib.import_module(PACKAGE + ".commands.job").join()
         except Exception as error:
             sys.stderr.write("gems-dropout: process " + str(os.getpid()) + " is not served: " + repr(error) + "\n")

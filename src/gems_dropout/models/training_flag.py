@@ -1,0 +1,57 @@
+"""Lets `module.training` be true for one thread, and for the reads that decide dropout. Nothing is written."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+
+from gems_dropout.runtime.locks import fork_safe_lock
+
+
+class Block(Protocol):
+    def covers(self, module: torch.nn.Module) -> bool: ...
+
+    def switches_on(self, module: torch.nn.Module, reader: FrameType) -> bool: ...
+
+    def switches_all_on(self, module: torch.nn.Module) -> bool | None:
+        """For a compiler, which has no frames. None if that differs between the module's reads."""
+
+
+_blocks: list[Block] = []
+_lock = fork_safe_lock()
+
+
+class _Flag:
+    """Stands on `torch.nn.Module` while any block is open."""
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        if "training" not in module.__dict__:
+            raise AttributeError("training")  # A scripted module keeps it elsewhere.
+        for block in tuple(_blocks):
+            if block.covers(module):
+                is_on = block.switches_all_on(module) if torch.compiler.is_dynamo_compiling() else None
+                if block.switches_on(module, sys._getframe(1)) if is_on is None else is_on:
+                    return True
+        return module.__dict__["training"]
+
+    def __set__(self, module: Any, value: Any) -> None:
+        module.__dict__["training"] = value
+
+
+@contextlib.contextmanager
+def asking(block: Block) -> Iterator[None]:
+    with _lock:
+        _blocks.append(block)
+        torch.nn.Module.training = _Flag()  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        with _lock:
+            _blocks.remove(block)
+            if not _blocks:
+                del torch.nn.Module.training
