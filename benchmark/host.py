@@ -19,9 +19,9 @@ from benchmark import timing
 from benchmark.cases import KEY, P
 from benchmark.contenders import OURS, STOCK, enabled
 from gems_dropout import functional
-from gems_dropout.backend import probes, selfcheck
-from gems_dropout.backend.table import OPS
-from gems_dropout.runtime.planned import forget_plans
+from gems_dropout.runtime.replayers.planned_function import forget_plans
+from gems_dropout.stock import probes, selfcheck
+from gems_dropout.stock.table import OPS
 
 TURNS = 21
 CALLS = 200

@@ -13,7 +13,7 @@ from benchmark import timing
 from benchmark.contenders import COMPILED, OURS, STOCK, enabled
 from benchmark.networks import hand_written_encoder
 from benchmark.workloads import WORKLOADS, Workload
-from gems_dropout.backend.reasons import NOTHING_TO_DRAW
+from gems_dropout.runtime.reasons import NOTHING_TO_DRAW
 
 STOCK_AGAIN = "stock again"
 RECOMPUTED = "+ recompute_outputs"

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from gems_dropout.runtime.native.compiler import compile_command
+from gems_dropout.runtime.replayers.native.compiler import compile_command
 
 STRICT = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
 

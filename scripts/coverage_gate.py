@@ -1,6 +1,7 @@
-"""Fails unless each op's own test file covers 95% of the lines and branches of each of that op's files."""
+"""Fails unless the tests that answer for a file cover 95% of its lines and branches."""
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -8,49 +9,46 @@ from pathlib import Path
 import coverage
 
 LEAST_PERCENT = 95
-OPS_DIRECTORY = Path(__file__).resolve().parents[1] / "src/gems_dropout/ops"
+SOURCE = Path(__file__).resolve().parents[1] / "src/gems_dropout"
 
-# By marker: the op's planner, and the files that hold its kernels.
-FILES = {
-    "dropout": ["aten_dropout", "redrawn", "kernels/scale"],
-    "dropout_": ["dropout_", "kernels/scale"],
-    "feature_dropout": ["feature_dropout", "noise", "kernels/scale"],
-    "feature_dropout_": ["feature_dropout", "noise", "kernels/scale"],
-    "alpha_dropout": ["alpha_dropout", "noise", "kernels/alpha"],
-    "alpha_dropout_": ["alpha_dropout", "noise", "kernels/alpha"],
-    "feature_alpha_dropout": ["feature_alpha_dropout", "noise", "kernels/alpha"],
-    "feature_alpha_dropout_": ["feature_alpha_dropout", "noise", "kernels/alpha"],
-    "native_dropout": ["native_dropout", "kernels/native_dropout"],
-    "native_dropout_backward": ["native_dropout_backward", "masked", "kernels/masked"],
-    "legacy_fused_dropout": ["legacy_dropout", "kernels/native_dropout"],
-    "legacy_masked_scale": ["legacy_masked_scale", "masked", "kernels/masked"],
-    "fused_dropout": ["fused_dropout", "kernels/fused_dropout", "kernels/activations"],
-    "dropout_add_norm": ["dropout_add_norm", "kernels/dropout_add_norm", "kernels/column_sums"],
-    "dropout_linear": ["dropout_linear", "kernels/dropout_linear"],
+_NOISE_OPS = ("feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_FUSED_OPS = [each.parent.name for each in sorted(SOURCE.glob("ops/fused/*/__init__.py"))]
+# A pattern for the tests' paths, and those for the files that they answer for.
+GATES = {
+    r"ops/test_(dropout_?|native_dropout|legacy_fused_dropout)\.py": ["ops/dropout.py"],
+    r"ops/test_(native_dropout_backward|legacy_masked_scale)\.py": ["ops/native_dropout_backward.py"],
+    **{rf"ops/test_{op}{end}\.py": [f"ops/{op}.py", "ops/common/noise.py"] for op in _NOISE_OPS for end in ("", "_")},
+    **{rf"ops/fused/test_{op}\.py": [f"ops/fused/{op}/*.py"] for op in _FUSED_OPS},
+    "fusion/": ["fusion/**/*.py"],
+    "(ops|rng|tiling|fusion)/": ["rng/*.py", "tiling/*.py", "ops/common/*.py", "ops/fused/*.py"],
 }
 
 
-def percent_covered(data_file: str, marker: str, file: Path) -> float:
-    """0 if the marker's tests ran nothing. Lines that run on import have the empty context, and count for all."""
+def percents_covered(data_file: str, tests: str, files: list[Path]) -> dict[str, float]:
+    """0 if those tests ran nothing. Lines that run on import have the empty context, and count for all."""
     measured = coverage.Coverage(data_file, config_file=False)
     measured.load()
-    own = f"/test_{marker}.py::"
-    if not any(own in context for context in measured.get_data().measured_contexts()):
-        return 0.0
+    own = f"^tests/{tests}"
+    if not any(re.search(own, context) for context in measured.get_data().measured_contexts()):
+        return dict.fromkeys(map(str, files), 0.0)
     with tempfile.NamedTemporaryFile("r") as report:
-        measured.json_report([str(file)], outfile=report.name, contexts=["^$", own])
-        return json.load(report)["totals"]["percent_covered"]
+        measured.json_report(list(map(str, files)), outfile=report.name, contexts=["^$", own])
+        return {name: found["summary"]["percent_covered"] for name, found in json.load(report)["files"].items()}
 
 
-def passes(data_file: str, files: dict[str, list[Path]]) -> bool:
+def passes(data_file: str, gates: dict[str, list[Path]]) -> bool:
     lowest = 100.0
-    for marker, paths in files.items():
-        percents = {f"{path.parent.name}/{path.name}": percent_covered(data_file, marker, path) for path in paths}
+    for tests, files in gates.items():
+        percents = percents_covered(data_file, tests, files)
         lowest = min(lowest, *percents.values())
-        print(f"{marker:<26}" + ", ".join(f"{name} {percent:.1f}%" for name, percent in percents.items()))
+        short = [f"{name} {percent:.1f}%" for name, percent in percents.items() if percent < LEAST_PERCENT]
+        print(f"{tests}: at least {min(percents.values()):.1f}% of {len(files)} files", *short, sep="\n  ")
     return lowest >= LEAST_PERCENT
 
 
+def gated_files() -> dict[str, list[Path]]:
+    return {tests: [file for each in patterns for file in SOURCE.glob(each)] for tests, patterns in GATES.items()}
+
+
 if __name__ == "__main__":
-    paths = {marker: [OPS_DIRECTORY / f"{name}.py" for name in names] for marker, names in FILES.items()}
-    sys.exit(None if passes(".coverage", paths) else f"An op's own tests cover less than {LEAST_PERCENT}% of a file.")
+    sys.exit(None if passes(".coverage", gated_files()) else f"A file's tests cover less than {LEAST_PERCENT}% of it.")

@@ -27,7 +27,7 @@ use_environment() {
     source .venv/bin/activate
 }
 
-# torchvision pins a PyTorch of its own, so it and timm go beside the environment. See tests/fusing.py.
+# torchvision pins a PyTorch of its own, so it and timm go beside the environment. See tests/support/fusing.py.
 provide_vision_models() {
     local directory
     directory=$(python -c 'import sys; print(sys.prefix)')/vision

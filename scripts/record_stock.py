@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 import recordings
-from gems_dropout.backend import probes
-from gems_dropout.backend.table import OPS
 from gems_dropout.runtime.targets import target
+from gems_dropout.stock import probes
+from gems_dropout.stock.table import OPS
 
 
 def machine() -> dict[str, str]:

@@ -18,9 +18,10 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("accuracy", "contracts", "fusing", "helpers")
 
 import gems_dropout  # noqa: E402
+from gems_dropout.runtime import generator  # noqa: E402
 from gems_dropout.runtime.plan import Counter  # noqa: E402
-from gems_dropout.runtime.planned import forget_plans  # noqa: E402
-from gems_dropout.runtime.prepared import Prepared  # noqa: E402
+from gems_dropout.runtime.replayers.loaded_plan import LoadedPlan  # noqa: E402
+from gems_dropout.runtime.replayers.planned_function import forget_plans  # noqa: E402
 from gems_dropout.runtime.targets import target  # noqa: E402
 
 WANTS_NATIVE = os.environ.get("GEMS_DROPOUT_NATIVE") != "0"
@@ -38,6 +39,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    for file in (config.rootpath / "tests/ops").rglob("test_*.py"):
+        config.addinivalue_line("markers", f"{file.stem.removeprefix('test_')}: the tests of that op")
+
+
 def pytest_collection_finish():
     gc.freeze()  # The libraries' million objects would make each collection slow.
 
@@ -51,6 +57,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("interpreter") and gems_dropout.device != "cpu":
         pytest.skip("needs the interpreter")
+    if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
     if item.get_closest_marker("native") and not WANTS_NATIVE:
         pytest.skip("needs the native replayer")
 
@@ -64,8 +72,9 @@ def replayer():
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
+def fresh_state(monkeypatch):
     torch.manual_seed(0)
+    monkeypatch.setattr(generator, "has_other_threads", lambda: False)  # Those of pytest and tqdm draw nothing.
     gems_dropout.reset_stats()
     # A line that a cache spares would count for whichever op's test ran first.
     forget_plans()
@@ -101,13 +110,13 @@ class Launches:
 
 @pytest.fixture
 def launches(monkeypatch):
-    seen, prepare = Launches(), Prepared.__init__
+    seen, load = Launches(), LoadedPlan.__init__
 
-    def counting(prepared, plan, device):
+    def counting(loaded, plan, *rest):
         tallies = [(seen.counters[launch.kernel.fn.__name__], 1) for launch in plan.launches]
-        prepare(prepared, plan._replace(tallies=(*plan.tallies, *tallies)), device)
+        load(loaded, plan._replace(tallies=(*plan.tallies, *tallies)), *rest)
 
-    monkeypatch.setattr(Prepared, "__init__", counting)
+    monkeypatch.setattr(LoadedPlan, "__init__", counting)
     return seen
 
 

@@ -5,27 +5,37 @@ its key from `generator` or from the default generator. Backward keeps only the 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from gems_dropout.explicit import arguments, forcing, operands
-from gems_dropout.explicit.direct.dropout import DIRECT_DROPOUT, DIRECT_DROPOUT_IN_PLACE
-from gems_dropout.explicit.direct.dropout_add_norm import DIRECT_DROPOUT_ADD_NORM
-from gems_dropout.explicit.direct.dropout_linear import DIRECT_DROPOUT_LINEAR
-from gems_dropout.explicit.direct.fused_dropout import DIRECT_FUSED_DROPOUT
-from gems_dropout.explicit.dropout import DROPOUT, counted_as, drop_in_place
-from gems_dropout.explicit.dropout_add_norm import DROPOUT_ADD_NORM, Forward, total_dtype
-from gems_dropout.explicit.dropout_linear import DROPOUT_LINEAR
-from gems_dropout.explicit.fused_dropout import FUSED_DROPOUT
+from gems_dropout.explicit import call_checks, forcing
 from gems_dropout.explicit.keep_mask import KEEP_MASK
-from gems_dropout.explicit.keys import Key, key_tensor
+from gems_dropout.explicit.key_tensors import Key, key_tensor
+from gems_dropout.explicit.keyed_op import Dropping, KeyedOp
 from gems_dropout.explicit.library import is_plain_eager
-from gems_dropout.explicit.sharding import Whole, replicated_like, shards_of, splits_products
-from gems_dropout.ops.dropout_linear import takes_rank
-from gems_dropout.ops.portable_dropout import ALPHA, INVERTED, UNSCALED
+from gems_dropout.explicit.portable_dropout import (
+    ALPHA,
+    CHANNELS,
+    DROPOUT,
+    EAGER_DROPOUT,
+    EAGER_DROPOUT_,
+    INVERTED,
+    SAMPLES,
+    UNSCALED,
+    DropoutArguments,
+    PortableDropout,
+    drop_in_place,
+)
+from gems_dropout.explicit.sharding import replicated_like, shards_of, splits_products
+from gems_dropout.ops.common.checks import check_floating
+from gems_dropout.ops.fused import operands
+from gems_dropout.ops.fused.dropout_add_norm import DROPOUT_ADD_NORM, NormArguments
+from gems_dropout.ops.fused.dropout_linear import DROPOUT_LINEAR, LinearCall
+from gems_dropout.ops.fused.dropout_linear.planners import takes_rank
+from gems_dropout.ops.fused.fused_dropout import FUSED_DROPOUT, FusedDropoutCall
 from gems_dropout.recompute.scope import current_scope
-from gems_dropout.runtime.floats import autocast_type, uses_tf32
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.floats import autocast_type, cast, uses_tf32
 from gems_dropout.runtime.targets import target
 from gems_dropout.tiling.strides import row_major
 
@@ -41,16 +51,9 @@ __all__ = [
     "keep_mask",
 ]
 
-
-def _own_key(shards: Whole, key: Key | None, generator: torch.Generator | None) -> torch.Tensor:
-    """A key that belongs to this call alone."""
-    if key is None:
-        if generator is not None:
-            arguments.check_not_checkpointed()
-        return shards.draw_key(generator)
-    if isinstance(key, torch.Tensor):
-        return key.clone()  # The caller may step it before backward runs.
-    return key_tensor(key, shards.input.device)
+_FUSED_DROPOUT = KeyedOp(FUSED_DROPOUT)
+_DROPOUT_ADD_NORM = KeyedOp(DROPOUT_ADD_NORM)
+_DROPOUT_LINEAR = KeyedOp(DROPOUT_LINEAR)
 
 
 def _drop(
@@ -62,34 +65,32 @@ def _drop(
     key: Key | None,
     generator: torch.Generator | None,
     form: str = INVERTED,
-    shared_dims: Any = (),
-    shared_from: int | None = None,
+    shared_dims: object = (),
+    masked_dims: int | None = None,
 ) -> torch.Tensor:
     if forcing.blocks:
         training = forcing.training_for(p, training)
     if training and not torch.compiler.is_compiling():
-        direct = DIRECT_DROPOUT_IN_PLACE if inplace else DIRECT_DROPOUT
-        output = direct(key, generator, input, p, True, inplace, form, shared_dims, shared_from)
-        if output is not None:
+        eagerly = EAGER_DROPOUT_ if inplace else EAGER_DROPOUT
+        output = eagerly(key, generator, p, True, input, inplace, form, shared_dims, masked_dims)
+        if type(output) is not Declined:
             return output
-    arguments.check_call(input, p, key, generator)
-    shared = arguments.shared_dims(input.shape, shared_dims, shared_from)
+    call_checks.check_call(input, p, key, generator)
+    arguments = DropoutArguments(input, inplace, form, shared_dims, masked_dims)
+    strides = arguments.mask_strides()
     if not training or p == 0 or input.numel() == 0:
         return input
     if inplace:
-        arguments.check_inplace(input)
+        call_checks.check_inplace(input)
     shards = shards_of(input)
-    strides = row_major(input.shape, shared)
-    settings = (_own_key(shards, key, generator), float(p), form, strides, shards.start(strides))
-    if inplace and is_plain_eager(input, settings[0]) and not target.serves(input):
-        return drop_in_place(input, *settings)
-    output = shards.join(DROPOUT(shards.local(input), *settings))
+    own_key, dropout = shards.own_key(key, generator), PortableDropout(float(p), form, strides, shards.start(strides))
+    if inplace and is_plain_eager(input, own_key) and not target.serves(input):
+        return drop_in_place(input, own_key, dropout)
+    output = shards.join(DROPOUT(shards.local(input), own_key, *dropout), input.shape)
     if inplace:
         return input.copy_(output)
     if is_plain_eager(input, output) and (scope := current_scope()):
-        layout = output.shape, output.stride()
-        op = counted_as(form, shared_from)
-        scope.offer(op, output, input, lambda input: input.new_empty_strided(*layout).copy_(DROPOUT(input, *settings)))
+        scope.offer(arguments.aten_name(), output, input, lambda input: DROPOUT(input, own_key, *dropout))
     return output
 
 
@@ -117,7 +118,7 @@ def feature_dropout(
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
     """Dropout of whole channels of a (samples, channels, ...) tensor."""
-    return _drop(input, p, training, inplace, key=key, generator=generator, shared_from=2)
+    return _drop(input, p, training, inplace, key=key, generator=generator, masked_dims=CHANNELS)
 
 
 def alpha_dropout(
@@ -143,7 +144,7 @@ def feature_alpha_dropout(
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
     """Alpha dropout of whole channels. As in torch, `training` is off by default."""
-    return _drop(input, p, training, inplace, key=key, generator=generator, form=ALPHA, shared_from=2)
+    return _drop(input, p, training, inplace, key=key, generator=generator, form=ALPHA, masked_dims=CHANNELS)
 
 
 def drop_path(
@@ -157,24 +158,22 @@ def drop_path(
     drop_prob: float | None = None,
 ) -> torch.Tensor:
     """Stochastic depth: dropout of whole samples. `drop_prob` is timm's name for `p`."""
-    p, form = arguments.either_probability(p, drop_prob), INVERTED if scale_by_keep else UNSCALED
-    return _drop(input, p, training, False, key=key, generator=generator, form=form, shared_from=1)
+    p, form = call_checks.either_probability(p, drop_prob), INVERTED if scale_by_keep else UNSCALED
+    return _drop(input, p, training, False, key=key, generator=generator, form=form, masked_dims=SAMPLES)
 
 
 def keep_mask(shape: Sequence[int], p: float, key: Key, *, device: torch.device | str | None = None) -> torch.Tensor:
     """The bool mask that `key` gives, True where kept. By default it is made where a tensor key lies."""
-    arguments.check_probability(p)
-    arguments.check_shape(shape)
+    call_checks.check_probability(p)
+    call_checks.check_shape(shape)
     if device is None:
         device = key.device if isinstance(key, torch.Tensor) else torch.empty(0).device
-    arguments.check_key(key, torch.device(device))
+    call_checks.check_key(key, torch.device(device))
     return KEEP_MASK(key_tensor(key, torch.device(device)), list(shape), float(p), row_major(shape), 0)
 
 
-def _row_mask(shards: Whole, p: float, training: bool, key: Key | None, generator: torch.Generator | None) -> tuple:
-    strides = row_major(shards.input.shape)
-    is_dropping = training and p != 0 and shards.input.numel() != 0
-    return _own_key(shards, key, generator) if is_dropping else None, float(p), strides, shards.start(strides)
+def _dropping(p: float, training: bool, key: Key | None, generator: torch.Generator | None) -> Dropping:
+    return Dropping(key, generator, p, forcing.training_for(p, training) if forcing.blocks else training)
 
 
 def fused_dropout(
@@ -195,24 +194,18 @@ def fused_dropout(
     """
     if bias is None and activation is None and residual is None:
         return dropout(input, p, training, key=key, generator=generator)
-    if forcing.blocks:
-        training = forcing.training_for(p, training)
-    if not torch.compiler.is_compiling():
-        output = DIRECT_FUSED_DROPOUT(key, generator, input, p, training, bias, residual, activation)
-        if output is not None:
-            return output
-    arguments.check_call(input, p, key, generator)
-    arguments.check_fused(input, bias, residual, activation)
-    if not operands.have_kernel_shapes(input, residual, bias):
+    arguments, dropping = FusedDropoutCall(input, bias, residual, activation), _dropping(p, training, key, generator)
+    if type(output := _FUSED_DROPOUT.eagerly(arguments, dropping)) is not Declined:
+        return output
+    if not arguments.has_kernel_shapes():
         input, bias = operands.with_bias(input, bias)
-        options: dict[str, Any] = {"bias": bias, "activation": activation, "key": key, "generator": generator}
-        if residual is not None and operands.widens(residual, input):
-            return fused_dropout(input, p, training, **options) + residual
-        return fused_dropout(input, p, training, residual=operands.expanded(residual, input), **options)
-    shards = shards_of(input)
-    tensors = shards.local(input), shards.local_parameter(bias), shards.local(residual)
-    mask = _row_mask(shards, p, training, key, generator)
-    return shards.join(FUSED_DROPOUT(*tensors, arguments.activation_named(activation), *mask))
+        apart = residual if residual is not None and operands.widens(residual, input) else None
+        inner = operands.expanded(residual, input) if apart is None else None
+        output = fused_dropout(
+            input, p, training, bias=bias, activation=activation, residual=inner, key=key, generator=generator
+        )
+        return output if apart is None else output + apart
+    return _FUSED_DROPOUT.through_library(arguments.as_call(), dropping)[0]
 
 
 def dropout_add_norm(
@@ -237,58 +230,34 @@ def dropout_add_norm(
     `norm` is "layer" or "rms". The output has `out_dtype`, or the input's. `prenorm` also returns the sum before the
     norm, which has the dtype that adding gives, or with `residual_in_fp32` at least fp32.
     """
-    if forcing.blocks:
-        training = forcing.training_for(p, training)
-    if not torch.compiler.is_compiling():
-        tensors, settings = (residual, weight, bias, input_bias), (norm, eps, prenorm, residual_in_fp32, out_dtype)
-        result = DIRECT_DROPOUT_ADD_NORM(key, generator, input, p, training, *tensors, *settings)
-        if result is not None:
-            return result
-    arguments.check_call(input, p, key, generator)
-    arguments.check_norm(input, residual, weight, bias, input_bias, norm=norm, eps=eps, out_dtype=out_dtype)
-    if weight is None or not operands.have_kernel_shapes(input, residual, input_bias):
-        input, input_bias = operands.with_bias(input, input_bias)
+    arguments = NormArguments(
+        input, residual, weight, bias, input_bias, norm, eps, prenorm, residual_in_fp32, out_dtype
+    )
+    return _add_and_normalise(arguments, _dropping(p, training, key, generator))
+
+
+def _add_and_normalise(
+    arguments: NormArguments[torch.Tensor], dropping: Dropping
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    if type(result := _DROPOUT_ADD_NORM.eagerly(arguments, dropping)) is not Declined:
+        return result
+    input, residual, weight, out_dtype = arguments.input, arguments.residual, arguments.weight, arguments.out_dtype
+    if not arguments.has_kernel_shapes():
+        input, input_bias = operands.with_bias(input, arguments.input_bias)
         if residual is not None and operands.widens(residual, input):
             out_dtype = out_dtype or (residual if residual.dtype == torch.float64 else input).dtype
-            input = fused_dropout(input, p, training, bias=input_bias, key=key, generator=generator) + residual
-            residual, input_bias, p = None, None, 0.0
-        return dropout_add_norm(
-            input,
-            operands.expanded(residual, input),
-            torch.ones(input.shape[-1], dtype=input.dtype, device=input.device) if weight is None else weight,
-            bias,
-            p,
-            training,
-            input_bias=input_bias,
-            norm=norm,
-            eps=eps,
-            prenorm=prenorm,
-            residual_in_fp32=residual_in_fp32,
-            key=key,
-            generator=generator,
-            out_dtype=out_dtype,
-        )
-    shards, out_dtype = shards_of(input, whole_rows=True), out_dtype or input.dtype
-    own_key, p, strides, start = _row_mask(shards, p, training, key, generator)
-    call = Forward(
-        # The op's output has its input's dtype, and widening that first changes no value.
-        input=shards.local(operands.cast(input, torch.promote_types(input.dtype, out_dtype))),
-        residual=shards.local(residual),
-        weight=shards.local_parameter(weight),
-        bias=shards.local_parameter(bias),
-        input_bias=shards.local_parameter(input_bias),
-        eps=float(eps),
-        centred=norm == "layer",
-        total_dtype=total_dtype(input, residual, residual_in_fp32),
-        keep_total=bool(prenorm),
-        key=own_key,
-        p=p,
-        strides=strides,
-        start=start,
-    )
-    output, total, _ = DROPOUT_ADD_NORM(*call)
-    output = shards.join(operands.cast(output, out_dtype))
-    return (output, shards.join(total)) if prenorm else output
+            input = fused_dropout(input, bias=input_bias, **dropping._asdict()) + residual
+            residual, input_bias, dropping = None, None, dropping._replace(p=0.0)
+        if weight is None:
+            weight = torch.ones(input.shape[-1], dtype=input.dtype, device=input.device)
+        residual = operands.expanded(residual, input)
+        shaped = arguments.replaced(input=input, residual=residual, weight=weight, input_bias=input_bias)
+        return _add_and_normalise(shaped.replaced(out_dtype=out_dtype), dropping)
+    # The library op's output has its input's dtype, and widening that first changes no value.
+    out_dtype = out_dtype or input.dtype
+    call = arguments.as_call().replaced(input=cast(input, torch.promote_types(input.dtype, out_dtype)))
+    output, *total = _DROPOUT_ADD_NORM.through_library(call, dropping, whole_rows=True)
+    return (cast(output, out_dtype), total[0]) if arguments.prenorm else cast(output, out_dtype)
 
 
 def dropout_linear(
@@ -305,24 +274,14 @@ def dropout_linear(
 
     The product and the output have autocast's dtype, or without autocast the input's.
     """
-    if forcing.blocks:
-        training = forcing.training_for(p, training)
-    arguments.check_floating("input", input)
-    arguments.check_probability(p)
-    dtype, is_dropping = autocast_type(input, input.device.type) or input.dtype, training and p != 0
-    if is_dropping and not torch.compiler.is_compiling():
-        output = DIRECT_DROPOUT_LINEAR(key, generator, input, p, True, weight, bias, dtype, uses_tf32(dtype))
-        if output is not None:
-            return output
-    arguments.check_call(input, p, key, generator)
-    arguments.check_linear(input, weight, bias)
-    if not (is_dropping and takes_rank(weight.shape[0]) and input.numel()) or splits_products(input, weight):
-        hidden = dropout(input, p, training, key=key, generator=generator)
-        weight, bias = (replicated_like(each, input) for each in (weight, bias))
-        return torch.nn.functional.linear(
-            hidden, operands.cast(weight, dtype), None if bias is None else operands.cast(bias, dtype)
-        )
-    shards = shards_of(input)
-    tensors = shards.local(input), shards.local_parameter(weight), shards.local_parameter(bias)
-    output = DROPOUT_LINEAR(*tensors, dtype, *_row_mask(shards, p, training, key, generator))
-    return shards.join(output, width=weight.shape[0])
+    check_floating("input", input)
+    dtype, dropping = autocast_type(input, input.device.type) or input.dtype, _dropping(p, training, key, generator)
+    call = LinearCall(input, weight, bias, dtype, not torch.compiler.is_compiling() and uses_tf32(dtype))
+    if type(output := _DROPOUT_LINEAR.eagerly(call, dropping)) is not Declined:
+        return output
+    is_for_kernel = dropping.training and p != 0 and takes_rank(weight.shape[0]) and input.numel()
+    if is_for_kernel and not splits_products(input, weight):
+        return _DROPOUT_LINEAR.through_library(call, dropping)[0]
+    weight, bias = (replicated_like(each, input) for each in (weight, bias))
+    hidden = dropout(input, **dropping._asdict())
+    return torch.nn.functional.linear(hidden, cast(weight, dtype), None if bias is None else cast(bias, dtype))

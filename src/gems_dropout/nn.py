@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 import torch
 
 from gems_dropout import functional
-from gems_dropout.explicit import arguments, deployment
-from gems_dropout.explicit.keys import Key
+from gems_dropout.explicit import call_checks, deployment
+from gems_dropout.explicit.key_tensors import Key
 from gems_dropout.models.convert import adopt
 from gems_dropout.models.monte_carlo import mc_dropout
+from gems_dropout.ops.fused.dropout_add_norm.formulas import check_norm_settings
+from gems_dropout.ops.fused.fused_dropout.activations import activation_named
 from gems_dropout.runtime.floats import FLOAT_TYPES
 
 __all__ = [
@@ -75,7 +77,7 @@ class _DropIn(_Unfused):
     inplace: bool
 
     def __init__(self, p: float = 0.5, inplace: bool = False, *, generator: torch.Generator | None = None) -> None:
-        arguments.check_probability(float(p) if isinstance(p, torch.Tensor) else p)
+        call_checks.check_probability(float(p) if isinstance(p, torch.Tensor) else p)
         super().__init__(p, inplace)
         self.generator = generator
 
@@ -143,8 +145,8 @@ class DropPath(_Unfused):
         generator: torch.Generator | None = None,
         drop_prob: float | None = None,
     ) -> None:
-        p = arguments.either_probability(p, drop_prob)
-        arguments.check_probability(p)
+        p = call_checks.either_probability(p, drop_prob)
+        call_checks.check_probability(p)
         super().__init__()
         self.p, self.scale_by_keep, self.generator = p, scale_by_keep, generator
 
@@ -169,7 +171,7 @@ class _Fused(_Keyed):
     __jit_unused_properties__ = ("p",)
 
     def __init__(self, p: float, generator: torch.Generator | None) -> None:
-        arguments.check_probability(p)
+        call_checks.check_probability(p)
         super().__init__()
         self.dropout, self.generator = torch.nn.Dropout(p), generator
 
@@ -211,7 +213,7 @@ class FusedDropoutBias(_Fused):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(p, generator)
-        self.activation = arguments.activation_named(activation) or None
+        self.activation = activation_named(activation) or None
         self.bias = (
             None if bias_shape is None else torch.nn.Parameter(torch.zeros(bias_shape, device=device, dtype=dtype))
         )
@@ -261,7 +263,7 @@ class DropoutAddNorm(_Fused):
         dtype: torch.dtype | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> None:
-        arguments.check_norm_settings(norm, eps, out_dtype)
+        check_norm_settings(norm, eps, out_dtype)
         shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
         if len(shape) != 1:
             raise ValueError(f"normalized_shape must be the last dimension alone, but got {shape}")
@@ -297,7 +299,9 @@ class DropoutAddNorm(_Fused):
         else:
             return output
 
-    def _drop(self, input: torch.Tensor, residual: Any, input_bias: Any, key: Key | None) -> Any:
+    def _drop(
+        self, input: torch.Tensor, residual: torch.Tensor | None, input_bias: torch.Tensor | None, key: Key | None
+    ) -> Any:
         return functional.dropout_add_norm(
             input,
             residual,

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from gems_dropout.rng.stock import STOCK_BLOCK_THREADS
-from gems_dropout.runtime.planned import emulating
+from gems_dropout.rng.stock_stream import STOCK_BLOCK_THREADS
+from gems_dropout.runtime.replayers.planned_function import emulating
 from gems_dropout.runtime.targets import EmulatedGenerator, target
 
 __all__ = ["emulate_cuda"]

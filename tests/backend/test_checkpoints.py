@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import gems_dropout
 from gems_dropout import functional
-from gems_dropout.backend.reasons import NOT_PLAIN
+from gems_dropout.runtime.reasons import NOT_PLAIN
 from helpers import (
     DEVICE,
     LAYOUTS,

@@ -7,15 +7,15 @@ import torch
 
 import gems_dropout
 import reference
-from gems_dropout.backend import probes
-from gems_dropout.backend.reasons import GRAPH_CAPTURE
-from gems_dropout.backend.table import OPS, Family
-from gems_dropout.ops.redrawn import Keeps
-from gems_dropout.rng.stock import Revision
-from gems_dropout.runtime import replay
+from gems_dropout.ops.common.redrawing import Keeps, Serving
+from gems_dropout.rng.stock_stream import Revision
 from gems_dropout.runtime.plan import Draft, Draw, spec_of
-from gems_dropout.runtime.prepared import Prepared
+from gems_dropout.runtime.reasons import GRAPH_CAPTURE
+from gems_dropout.runtime.replayers import python_replayer
+from gems_dropout.runtime.replayers.loaded_plan import LoadedPlan
 from gems_dropout.runtime.targets import target
+from gems_dropout.stock import probes
+from gems_dropout.stock.table import OPS, Family
 from helpers import (
     DEVICE,
     IS_NATIVE,
@@ -78,12 +78,12 @@ def test_graphed_callables_whose_backward_is_another_graph(recomputes):
 @pytest.mark.parametrize("name", ["dropout", "feature_dropout"])
 def test_a_captured_plan_reads_the_generator_once_and_backward_reads_its_copy(name):
     input, generator = leaf(6, 8, 3), torch.tensor([-5, 2**34], device=DEVICE)
-    draft = Draft(target.own_chip(DEVICE), arguments=1, is_captured=True)
-    plan = OPS[name].plan(draft, spec_of(0, input), 0.3, revision=Revision.BLOCK_PER_VISIT, keeps=Keeps.DRAW)
+    draft = Draft(target.own_chip(DEVICE), DEVICE, arguments=1, is_captured=True)
+    plan = OPS[name].plan(draft, Serving(Revision.BLOCK_PER_VISIT, Keeps.DRAW), spec_of(0, input), 0.3, True)
     draw = Draw(seed=generator.data_ptr(), offset=8, offset_address=generator[1:].data_ptr())
 
     def run(input):
-        (output,) = replay.run(Prepared(plan._replace(advance=0), DEVICE), [input], draw=draw)
+        (output,) = python_replayer.run(LoadedPlan(plan._replace(advance=0), DEVICE), [input], draw=draw)
         generator.zero_()
         return output
 

@@ -10,7 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gems_dropout
-from gems_dropout.backend.reasons import NOT_PLAIN, TRANSFORM
+from gems_dropout.runtime.reasons import NOT_PLAIN, TRANSFORM
 from helpers import (
     DEVICE,
     ON_GPU,

@@ -29,6 +29,7 @@ def seeded_step(module):
     return *with_gradient(module, leaf(4, 8, 16)), rng_state()
 
 
+@pytest.mark.torchscript
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_torchscript_equals_eager_on_every_run(backend, how):
     module = (
@@ -41,6 +42,7 @@ def test_torchscript_equals_eager_on_every_run(backend, how):
     assert served() >= 5
 
 
+@pytest.mark.torchscript
 def test_scripted_backward_is_differentiable(backend):
     module, input, incoming = torch.jit.script(Block()), leaf(64), leaf(64, seed=1)
     for _ in range(5):
@@ -49,6 +51,7 @@ def test_scripted_backward_is_differentiable(backend):
         torch.testing.assert_close(torch.autograd.grad(grad.sum(), incoming)[0], (output != 0) * 2 / 0.7)
 
 
+@pytest.mark.torchscript
 def test_scripted_eval_is_the_identity(backend):
     module, input = torch.jit.script(torch.nn.Dropout(0.3)).eval(), leaf(64)
     for _ in range(5):

@@ -4,8 +4,8 @@ import re
 import torch
 import triton
 
-from gems_dropout.backend.table import OPS
-from gems_dropout.runtime.native.compiler import compiler_version
+from gems_dropout.runtime.replayers.native.compiler import compiler_version
+from gems_dropout.stock.table import OPS
 from helpers import IS_NATIVE, output_of
 
 

@@ -64,12 +64,16 @@ WAYS = {
 }
 
 
+def marked(ways):
+    return [pytest.param(way, marks=[pytest.mark.torchscript] * (way in ("script", "trace"))) for way in ways]
+
+
 def attributes_of(model):
     """TorchScript leaves `__overloads__` on any module."""
     return [set(vars(each)) - {"__overloads__"} for each in model.modules()]
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", marked(WAYS))
 def test_eval_gives_standard_ops_and_leaves_the_model_unchanged(way):
     model, input = Network().eval(), torch.randn(3, 5, 8)
     before = copy.deepcopy(model), attributes_of(model)
@@ -80,7 +84,7 @@ def test_eval_gives_standard_ops_and_leaves_the_model_unchanged(way):
     assert_same(model(input), before[0](input))
 
 
-@pytest.mark.parametrize("way", ["fx", "script", "trace", "onnx"])
+@pytest.mark.parametrize("way", marked(["fx", "script", "trace", "onnx"]))
 @pytest.mark.parametrize("part", ["stem", "activate", "after"])
 @pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode")
 def test_training_is_refused_in_plain_words(way, part):
@@ -91,6 +95,7 @@ def test_training_is_refused_in_plain_words(way, part):
 
 
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu", "gelu", "silu", "squared_relu", "star_relu", "smelu"])
+@pytest.mark.torchscript
 def test_every_activation_is_scripted(activation):
     module, input = nn.FusedDropoutBias(0.1, None, activation).eval(), 3 * torch.randn(5, 8)
     torch.testing.assert_close(torch.jit.script(module)(input), module(input))

@@ -301,13 +301,15 @@ def test_compiling_needs_no_graph_break_and_gives_the_unfused_models_result(comp
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("how", ["export", "fx", "script", "trace"])
+@pytest.mark.parametrize(
+    "how", ["export", "fx", *[pytest.param(how, marks=pytest.mark.torchscript) for how in ("script", "trace")]]
+)
 def test_a_captured_model_has_stocks_ops(how):
     input = values(9, 8)
     capture = {
         "export": lambda model: torch.export.export(model, (input,)).module(),
         "fx": torch.fx.symbolic_trace,
-        "script": torch.jit.script,
+        "script": lambda model: torch.jit.script(model),
         "trace": lambda model: torch.jit.trace(model, input, check_trace=False),
     }[how]
     captured = capture(gems_dropout.fuse(seeded(sequential))), seeded(sequential)
@@ -315,6 +317,7 @@ def test_a_captured_model_has_stocks_ops(how):
 
 
 @pytest.mark.once
+@pytest.mark.torchscript
 def test_a_fused_layer_can_be_scripted():
     layer = functools.partial(seeded, nn.TransformerEncoderLayer, 8, 2, 16)
     scripted = [torch.jit.script(each) for each in (gems_dropout.fuse(layer()), layer())]
@@ -323,9 +326,10 @@ def test_a_fused_layer_can_be_scripted():
 
 
 def test_unusual_children_are_passed_over():
-    ways = torch.jit.script, torch.compile, torch.fx.symbolic_trace
+    script = getattr(torch.jit, "script", torch.fx.symbolic_trace)
+    ways = script, torch.compile, torch.fx.symbolic_trace
     model = nn.ModuleList([*[way(sequential()) for way in ways], nn.Module(), nn.LSTM(4, 4, 2, dropout=0.1)])
-    model += [nn.Sequential(nn.Dropout(), each) for each in (nn.LazyLinear(3), torch.jit.script(nn.Linear(3, 3)), None)]
+    model += [nn.Sequential(nn.Dropout(), each) for each in (nn.LazyLinear(3), script(nn.Linear(3, 3)), None)]
     assert [name for name, site in sites(gems_dropout.fuse(model)).items() if site.pattern] == ["1._orig_mod"]
 
 

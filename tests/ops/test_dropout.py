@@ -4,8 +4,8 @@ import torch
 import contracts
 import gems_dropout
 import reference
-from gems_dropout.backend import selfcheck
-from gems_dropout.rng.stock import Revision
+from gems_dropout.rng.stock_stream import Revision
+from gems_dropout.stock import selfcheck
 from helpers import DEVICE, LAYOUTS, THREADS, assert_same, generator_at, rng_state, served, values
 
 pytestmark = pytest.mark.dropout

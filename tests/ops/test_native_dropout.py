@@ -14,7 +14,8 @@ class TestNativeDropout(contracts.ReturnsMaskContract):
     launcher = staticmethod(ops.dropout)
 
     def aten(self, input, p):
-        return torch.native_dropout(input, p, None)  # None trains.
+        # None trains too, though aten then leaves the scale out of the gradient.
+        return torch.native_dropout(input, p, input.requires_grad or None)
 
 
 @pytest.mark.parametrize("op", [ops.dropout, torch.native_dropout])
@@ -34,3 +35,9 @@ def test_autograd_reaches_the_backward_kernel(backend):
     output.sum().backward()
     assert_same(input.grad, mask * 2.0)
     assert served("native_dropout") == served("native_dropout_backward") == 1
+
+
+@pytest.mark.parametrize(("p", "train", "factor"), [(0.5, False, 1.0), (1.0, True, 0.0)])
+def test_the_launchers_edges_have_a_gradient(p, train, factor):
+    input = leaf(8)
+    assert_same(torch.autograd.grad(ops.dropout(input, p, train)[0].sum(), input)[0], torch.full_like(input, factor))

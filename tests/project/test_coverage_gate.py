@@ -1,7 +1,7 @@
 import pytest
 
 import coverage_gate
-from gems_dropout.backend.table import OPS
+from gems_dropout.stock.table import OPS
 from helpers import ROOT, output_of
 
 pytestmark = pytest.mark.once
@@ -24,15 +24,17 @@ measured.save()
 def test_the_gate_counts_only_an_ops_own_tests_and_their_branches(tmp_path, marker, passes):
     (tmp_path / "op.py").write_text(KERNEL)
     output_of("-c", MEASURE, cwd=tmp_path, env={"COVERAGE_CORE": "ctrace"})
-    assert coverage_gate.passes(str(tmp_path / "data"), {marker: [tmp_path / "op.py"]}) == passes
+    assert coverage_gate.passes(str(tmp_path / "data"), {f"ops/test_{marker}.py": [tmp_path / "op.py"]}) == passes
 
 
-def test_every_op_has_a_gate_a_file_and_a_marker():
-    markers = {f"legacy{name}" if name.startswith("_") else name for name in OPS} | {
-        "fused_dropout",
-        "dropout_add_norm",
-        "dropout_linear",
-    }
-    assert coverage_gate.FILES.keys() == markers
-    for marker in markers:
-        assert f"pytestmark = pytest.mark.{marker}\n" in (ROOT / f"tests/ops/test_{marker}.py").read_text()
+def test_every_op_has_a_test_file_with_its_marker():
+    files = [f"test_legacy{name}.py" if name.startswith("_") else f"test_{name}.py" for name in OPS]
+    files += [f"fused/test_{each.parent.name}.py" for each in coverage_gate.SOURCE.glob("ops/fused/*/__init__.py")]
+    for file in map((ROOT / "tests/ops").joinpath, files):
+        assert f"pytestmark = pytest.mark.{file.stem.removeprefix('test_')}\n" in file.read_text()
+
+
+def test_every_file_of_the_gated_folders_has_a_gate():
+    gated = {file for files in coverage_gate.gated_files().values() for file in files}
+    folders = [coverage_gate.SOURCE / name for name in ("ops", "rng", "tiling", "fusion")]
+    assert {file for each in folders for file in each.rglob("*.py")} - gated == {folders[0] / "__init__.py"}

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from gems_dropout.backend import reasons as hand_back_reasons
+from gems_dropout.runtime import reasons as hand_back_reasons
 from helpers import ROOT, reasons
 
 PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -7,7 +7,7 @@ import torch
 import fused_transformer
 import gems_dropout
 import train_transformer as example
-from gems_dropout.backend import probes
+from gems_dropout.stock import probes
 from helpers import ON_GPU, ROOT, output_of
 
 SMALL = argparse.Namespace(text=None, p=0.1, steps=6, batch=4, length=16, width=32, heads=2, layers=1)

@@ -1,1 +1,1 @@
-"""The drop-in door: overrides of aten's dropout ops that give stock's bits."""
+"""The overrides of aten's dropout ops that `enable()` switches on, and their counterpart for Inductor."""

@@ -1,41 +1,41 @@
 """What answers in an op's place: a Python kernel, and over it the native one if that is in use."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from gems_dropout.backend import reasons
 from gems_dropout.backend.call_log import Recorder
-from gems_dropout.backend.decision import Route, decider_for
+from gems_dropout.backend.decision import decider_for
 from gems_dropout.backend.eligibility import is_identity, is_small
-from gems_dropout.backend.registration import Registration
+from gems_dropout.backend.registration import AtenKernel, Registration
 from gems_dropout.backend.stats import counters
-from gems_dropout.backend.table import Op
-from gems_dropout.backend.threads import as_stock, caller, has_other_callers
-from gems_dropout.runtime import replay, torch_private
-from gems_dropout.runtime.generator import generator_lock, rewound_on_error
-from gems_dropout.runtime.native import loading
-from gems_dropout.runtime.plan import Declined
-from gems_dropout.runtime.prepared import Prepared, prepare
+from gems_dropout.runtime import reasons
+from gems_dropout.runtime.declining import Declined, Handback
+from gems_dropout.runtime.generator import rewound_on_error
+from gems_dropout.runtime.private import torch_private
+from gems_dropout.runtime.private.torch_private import hidden_from_dynamo
+from gems_dropout.runtime.replayers import python_replayer
+from gems_dropout.runtime.replayers.callers import as_stock, caller, has_other_callers
+from gems_dropout.runtime.replayers.loaded_plan import LoadedPlan
+from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.runtime.targets import is_capturing
-from gems_dropout.runtime.torch_private import hidden_from_dynamo
+from gems_dropout.stock.table import AtenOp
 
 
-def _to_stock(route: Route, stock: Callable[..., Any], keyset: Any, arguments: tuple) -> Any:
-    if route is Route.STOCK_THROUGHOUT:
+def _to_stock(handback: Handback, stock: AtenKernel, keyset: object, arguments: tuple) -> object:
+    if handback is Handback.STOCK_THROUGHOUT:
         return as_stock(stock, keyset, *arguments)
-    if route is Route.REWOUND and not is_capturing(arguments[0].device):
+    if handback is Handback.REWOUND and not is_capturing(arguments[0].device):
         with rewound_on_error(arguments[0].device):
             return stock(keyset, *arguments)
     return stock(keyset, *arguments)
 
 
 class Override:
-    def __init__(self, op: Op) -> None:
+    def __init__(self, op: AtenOp) -> None:
         self.op = op
         self.is_on = False
-        self._decider = decider_for(op, 0)
+        self._min_elements, self._decider = 0, decider_for(op, 0)
         self._recorders: tuple[Recorder, ...] = ()
         self._stock_calls = counters[op.name].stock_calls
         self._registration = Registration(op, self._kernel_over)
@@ -50,8 +50,8 @@ class Override:
             )
 
     def switch_on(self, min_elements: int, recorders: tuple[Recorder, ...]) -> None:
-        if min_elements != self._decider.min_elements:
-            self._decider = decider_for(self.op, min_elements)
+        if min_elements != self._min_elements:
+            self._min_elements, self._decider = min_elements, decider_for(self.op, min_elements)
         if not self._registration.is_registered:
             self._register()
         torch_private.claim(self.places)
@@ -78,7 +78,7 @@ class Override:
             self._native = loading.module.Override(
                 name=f"aten::{self.op.name}",
                 keys=self._registration.keys,
-                prepare=self._prepare_for_native,
+                decider=self._decide_for_native,
                 record=self._record,
                 not_plain_calls=self._stock_calls[reasons.NOT_PLAIN].address,
             )
@@ -87,25 +87,23 @@ class Override:
             self._native.cover()
 
     @hidden_from_dynamo
-    def _prepare_for_native(self, min_elements: int, *arguments: Any) -> Prepared | Declined:
-        verdict = prepare(decider_for(self.op, min_elements), *arguments)
-        is_left_to_python = isinstance(verdict, Declined) and verdict.answer is Route.REWOUND
-        return Declined(Route.REWOUND) if is_left_to_python else verdict  # which counts the call itself
+    def _decide_for_native(self, min_elements: int, *arguments: object) -> LoadedPlan | Declined:
+        return decider_for(self.op, min_elements)(*arguments)
 
     @hidden_from_dynamo
     def _record(self) -> None:
         for recorder in self._recorders:
             recorder.log(self.op.name)
 
-    def _kernel_over(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+    def _kernel_over(self, stock: AtenKernel) -> AtenKernel:
         """The decider would say the same of small calls and of the identity, but asking costs as much as they do."""
         op, small_calls = self.op, self._stock_calls[reasons.SMALL]
 
         @hidden_from_dynamo
-        def kernel(keyset: Any, *arguments: Any) -> Any:
+        def kernel(keyset: object, *arguments: object) -> object:
             if caller.wants_stock or not self.is_on:
                 return stock(keyset, *arguments)
-            is_unchanged, least = is_identity(op, arguments), self._decider.min_elements
+            is_unchanged, least = is_identity(op, arguments), self._min_elements
             if is_unchanged or not (least and is_small(op, least, arguments)):
                 return self._answer(stock, keyset, arguments, is_unchanged)
             small_calls.value += 1
@@ -113,30 +111,30 @@ class Override:
                 return as_stock(stock, keyset, *arguments)
             try:  # The same without its three frames, since this is most of the Python replayer's calls.
                 caller.wants_stock = True
-                with generator_lock:
-                    return stock(keyset, *arguments)
+                return stock(keyset, *arguments)
             finally:
                 caller.wants_stock = False
 
         return kernel
 
-    def _answer(self, stock: Callable[..., Any], keyset: Any, arguments: tuple, is_unchanged: bool) -> Any:
+    def _answer(self, stock: AtenKernel, keyset: object, arguments: tuple, is_unchanged: bool) -> object:
         op, decider, input, signature = self.op, self._decider, arguments[0], None
         if torch_private.is_plain_call(keyset, input):
             if is_unchanged:
                 self._stock_calls[reasons.NOTHING_TO_DRAW].value += 1
                 return input
-            signature = replay.signature_of(arguments, checks_tensors=False)
+            signature = python_replayer.signature_of(arguments, checks_tensors=False)
         if signature is None:
             self._stock_calls[reasons.NOT_PLAIN].value += 1
             return stock(keyset, *arguments)
         if op.is_inplace:
             signature.append(torch_private.write_state(input))
-        verdict = replay.verdict_for(decider, arguments, signature)
+        verdict = python_replayer.verdict_for(decider, arguments, signature)
         if isinstance(verdict, Declined):
-            replay.tally(verdict.tallies)
-            return _to_stock(verdict.answer, stock, keyset, arguments)
-        results = replay.run(verdict, arguments, arguments[-1] if type(arguments[-1]) is torch.Generator else None)
+            return _to_stock(verdict.handback, stock, keyset, arguments)
+        results = python_replayer.run(
+            verdict, arguments, arguments[-1] if type(arguments[-1]) is torch.Generator else None
+        )
         if self._recorders:
             self._record()
         return results[0] if len(results) == 1 else tuple(results)

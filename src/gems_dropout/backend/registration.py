@@ -6,25 +6,26 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from gems_dropout.backend.table import Op
-from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.targets import target
+from gems_dropout.stock.table import AtenOp
+
+AtenKernel = Callable[..., object]  # kernel(keyset, *arguments)
 
 # A thread on its way into a kernel that has just been unregistered crashes unless a handle keeps the kernel alive.
 RETIREMENT_SECONDS = 2
-_retired_kernels: collections.deque[tuple[float, Any]] = collections.deque(maxlen=4096)
+_retired_kernels: collections.deque[tuple[float, object]] = collections.deque(maxlen=4096)
 
 
-def _stock_kernel(name: str, key: str) -> Callable[..., Any]:
+def _stock_kernel(name: str, key: str) -> AtenKernel:
     try:
         return torch.library.get_kernel(f"aten::{name}", key).call_boxed
     except RuntimeError:
         # The older pair has no CPU kernel, and a CPU-only build has no GPU kernels.
-        def absent(*arguments: Any) -> None:
+        def absent(*arguments: object) -> None:
             raise NotImplementedError(f"aten::{name} has no stock {key} kernel to take this call")
 
         return absent
@@ -33,7 +34,7 @@ def _stock_kernel(name: str, key: str) -> Callable[..., Any]:
 class Registration:
     """Registers `kernel_over(stock)`, a function of `(keyset, *arguments)`, at each of the op's keys."""
 
-    def __init__(self, op: Op, kernel_over: Callable[..., Any]) -> None:
+    def __init__(self, op: AtenOp, kernel_over: Callable[[AtenKernel], AtenKernel]) -> None:
         key = target.device_type.upper()
         # A composite op overridden at the backend key alone loses its gradient, so that key comes last and goes first.
         self.keys = ("Autograd" + key, key) if op.is_composite else (key,)
@@ -42,7 +43,7 @@ class Registration:
         self._op, self._kernel_over = op.name, kernel_over
 
     @functools.cached_property
-    def _kernels(self) -> dict[str, Callable[..., Any]]:
+    def _kernels(self) -> dict[str, AtenKernel]:
         return {key: self._kernel_over(_stock_kernel(self._op, key)) for key in self.keys}
 
     @functools.cached_property

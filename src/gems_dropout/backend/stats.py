@@ -4,10 +4,10 @@ import collections
 import dataclasses
 from collections.abc import Iterable
 
-from gems_dropout.backend import reasons
-from gems_dropout.backend.table import OPS
 from gems_dropout.recompute.stand_ins import Savings, savings
+from gems_dropout.runtime.declining import declined_calls
 from gems_dropout.runtime.plan import Counter
+from gems_dropout.stock.table import OPS
 
 
 @dataclasses.dataclass
@@ -22,12 +22,12 @@ class OpStats:
 class Counters:
     """One op's numbers, where both replayers can add to them."""
 
-    def __init__(self) -> None:
+    def __init__(self, op: str) -> None:
         self.triton_calls, self.bytes_not_saved = Counter(), Counter()
-        self.stock_calls = {reason: Counter() for reason in reasons.ALL}
+        self.stock_calls = declined_calls[op]
 
 
-counters = {name: Counters() for name in OPS}
+counters = {name: Counters(name) for name in OPS}
 
 
 def stats() -> dict[str, OpStats]:

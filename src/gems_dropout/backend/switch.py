@@ -6,17 +6,17 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from gems_dropout.backend.call_log import Recorder
-from gems_dropout.backend.compiled import draws
-from gems_dropout.backend.compiled import switch as compiled_switch
+from gems_dropout.backend.compiled import draws, inductor_hook
 from gems_dropout.backend.override import Override
-from gems_dropout.backend.table import OPS, select
-from gems_dropout.runtime import language, torch_private
+from gems_dropout.runtime import language
 from gems_dropout.runtime.locks import fork_safe_lock
-from gems_dropout.runtime.native import loading
+from gems_dropout.runtime.private import torch_private
+from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.runtime.targets import target, warn_of_lack
+from gems_dropout.stock import recomputation
+from gems_dropout.stock.table import OPS, select
 
 _ALL_OPS = frozenset(OPS)
 
@@ -74,7 +74,7 @@ def _prepare(request: _Request) -> Recorder | None:
         if request.ops:
             loading.is_native()
         if request.compiled:
-            compiled_switch.is_available()
+            inductor_hook.is_available()
     elif request.ops:
         warn_of_lack("there is nothing to serve")
     return request.start_recording()
@@ -84,7 +84,7 @@ def _apply(*, is_for_a_block: bool) -> None:
     """Blocks come and go in every step, so the native overrides, which cost next to nothing, idle between them."""
     request, is_native = _levels[-1].request, loading.module is not None
     recorders = tuple([level.recorder for level in _levels if level.recorder])
-    compiled_switch.served = request.ops if request.compiled else frozenset()
+    inductor_hook.served = request.ops if request.compiled else frozenset()
     draws.recorders = recorders
     least = request.min_elements
     if least is None:
@@ -135,10 +135,12 @@ def _opened(request: _Request) -> Iterator[None]:
         _close(level)
 
 
-def setting_outside(hooks: torch_private.Hooks | None) -> Callable[[], contextlib.AbstractContextManager]:
-    """A way to bring back the present setting, without the blocks that were opened under `hooks`."""
+def _setting_outside(hooks: torch_private.Hooks | None) -> Callable[[], contextlib.AbstractContextManager]:
     request = next(level.request for level in reversed(_levels) if level.hooks != hooks)
     return functools.partial(_opened, dataclasses.replace(request, record=False))
+
+
+recomputation.setting_outside = _setting_outside
 
 
 def enable(
@@ -200,7 +202,7 @@ class use_gems(contextlib.ContextDecorator):
         self._open.append(_open(self._request))
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         with _lock:
             level = _innermost_of_this_thread(self._open) or self._open[-1]
             self._open.remove(level)

@@ -2,8 +2,8 @@
 
 import sys
 
-from gems_dropout.runtime.native import loading
-from gems_dropout.runtime.native.build import BuildError
+from gems_dropout.runtime.replayers.native import loading
+from gems_dropout.runtime.replayers.native.building import BuildError
 
 
 def build() -> bool:

@@ -5,19 +5,20 @@ import platform
 
 import torch
 
-from gems_dropout.backend import probes, selfcheck
 from gems_dropout.backend.switch import use_gems
-from gems_dropout.backend.table import OPS, Op
-from gems_dropout.runtime import language
+from gems_dropout.runtime import language, reasons
+from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.language import triton
-from gems_dropout.runtime.native import compiler, loading
+from gems_dropout.runtime.replayers.native import compiler, loading
 from gems_dropout.runtime.targets import target
+from gems_dropout.stock import probes, selfcheck
+from gems_dropout.stock.table import OPS, AtenOp
 from gems_dropout.version import __version__
 
 TIMED_SHAPE = (64, 256, 64, 64)
 
 
-def _speeds(op: Op) -> str:
+def _speeds(op: AtenOp) -> str:
     input = torch.randn(TIMED_SHAPE, dtype=torch.float16, device=target.current_device())
     call = functools.partial(getattr(torch.ops.aten, op.name), *probes.example_arguments(op, input, 0.001))
     stock = triton.testing.do_bench(call, return_mode="median")
@@ -50,9 +51,10 @@ def check() -> bool:
     all_match = True
     for op in OPS.values():
         kinds = probes.kinds_of(op, target.current_device())
-        if failed := [f"{kind.dtype} by {kind.width}" for kind in kinds if selfcheck.probe(kind) is None]:
-            all_match = False
-            print(f"{op.name:<24}MISMATCH: {', '.join(failed)}", flush=True)
+        if failed := {kind: found for kind in kinds if isinstance(found := selfcheck.probe(kind), Declined)}:
+            all_match, reason = False, next(iter(failed.values())).reason
+            cases = ", ".join(f"{kind.dtype} by {kind.width}" for kind in failed)
+            print(f"{op.name:<24}{'MISMATCH' if reason == reasons.MISMATCH else reason}: {cases}", flush=True)
         else:
             print(f"{op.name:<24}ok, {len(kinds):>2} cases{_speeds(op) if target.has_stock else ''}", flush=True)
     # Last, since a probe may have retired it.

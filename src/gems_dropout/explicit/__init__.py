@@ -1,1 +1,1 @@
-"""The `torch.library` ops, keys and DTensor support beneath `functional`."""
+"""What `functional` rests on: eager calls and `torch.library` ops on a key's mask, and DTensor."""

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from gems_dropout.explicit.library import Operator
 from gems_dropout.rng.keys import random_key
-from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.targets import is_capturing
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from gems_dropout.ops.activations import activated
-from gems_dropout.runtime.torch_private import run_while_tracing
+from gems_dropout.ops.fused.fused_dropout.activations import activated
+from gems_dropout.runtime.private.torch_private import run_while_tracing
 
 
 @run_while_tracing  # Dynamo would take the answer to be no.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gems_dropout.explicit.partitioner import always_save_keys
-from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.private import torch_private
 
 _library = torch.library.Library("gems_dropout", "DEF")
 _NOT_TENSORS = frozenset({bool, int, float, str, tuple, type(None)})

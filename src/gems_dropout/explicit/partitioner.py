@@ -8,7 +8,7 @@ import functools
 import warnings
 from typing import Any
 
-from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.private import torch_private
 
 
 def _keys_in(graph: Any) -> list[Any]:

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from gems_dropout.explicit.agreement import draw_agreed_key
+from gems_dropout.explicit.call_checks import check_not_checkpointed
+from gems_dropout.explicit.key_tensors import Key, key_tensor
+from gems_dropout.ops.common.checks import is_distributed
 from gems_dropout.rng.keys import random_key
 from gems_dropout.tiling.strides import dense_strides, memory_order, row_major
-
-
-def is_distributed(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "placements")  # `isinstance` would make every program import DTensor.
 
 
 def replicated_like(parameter: Any, input: Any) -> Any:
@@ -42,13 +41,21 @@ class Whole:
     def draw_key(self, generator: torch.Generator | None) -> torch.Tensor:
         return random_key(self.input.device, generator)
 
+    def own_key(self, key: Key | None, generator: torch.Generator | None) -> torch.Tensor:
+        """A key that belongs to this call alone. The caller may step a tensor before backward runs."""
+        if key is not None:
+            return key.clone() if isinstance(key, torch.Tensor) else key_tensor(key, self.input.device)
+        if generator is not None:
+            check_not_checkpointed()
+        return self.draw_key(generator)
+
     def local(self, tensor: Any) -> Any:
         return tensor
 
     def local_parameter(self, parameter: Any) -> Any:
         return parameter
 
-    def join(self, local: torch.Tensor, *, width: int | None = None) -> torch.Tensor:
+    def join(self, local: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         return local
 
 
@@ -60,7 +67,7 @@ class Sharded(Whole):
 
         super().__init__(input)
         self.mesh = input.device_mesh
-        self.placements: list[Any] = [Replicate() if each.is_partial() else each for each in input.placements]
+        self.placements: list = [Replicate() if each.is_partial() else each for each in input.placements]
         for placement in self.placements:
             if type(placement) is not Replicate and type(placement) is not Shard:  # Dynamo cannot trace `in` here.
                 raise ValueError(f"input has the placement {placement!r}; redistribute it to Shard or Replicate")
@@ -99,17 +106,18 @@ class Sharded(Whole):
         ]
         return self._placed(parameter, placements).to_local(grad_placements=grad_placements)
 
-    def join(self, local: torch.Tensor, *, width: int | None = None) -> torch.Tensor:
+    def join(self, local: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         from torch.distributed.tensor import DTensor
 
-        shape = self.input.shape if width is None else torch.Size((*self.input.shape[:-1], width))
         if local.is_contiguous():
             strides = row_major(shape)
         else:
             strides = dense_strides(shape, memory_order(self.input.stride()))
-        return DTensor.from_local(local, self.mesh, self.placements, run_check=False, shape=shape, stride=strides)
+        return DTensor.from_local(
+            local, self.mesh, self.placements, run_check=False, shape=torch.Size(shape), stride=strides
+        )
 
-    def _placed(self, tensor: Any, placements: Sequence[Any]) -> Any:
+    def _placed(self, tensor: Any, placements: Sequence) -> Any:
         return tensor if list(tensor.placements) == list(placements) else tensor.redistribute(self.mesh, placements)
 
 

@@ -13,12 +13,12 @@ Slab = tuple[slice, ...]
 
 
 def slabs(
-    tensor: torch.Tensor, strides: Sequence[int], start: int, *, whole_rows: bool = False
+    shape: Sequence[int], device: torch.device, strides: Sequence[int], start: int, *, whole_rows: bool = False
 ) -> Iterator[tuple[Slab, int]]:
-    """Each slab's index into `tensor`, and the mask position of its first element."""
-    shape, limit = tensor.shape, CPU_SLAB if tensor.is_cpu else ACCELERATOR_SLAB
+    """Each slab's index into a tensor, and the mask position of its first element."""
+    limit = CPU_SLAB if device.type == "cpu" else ACCELERATOR_SLAB
     last_cut = len(shape) - (2 if whole_rows else 1)
-    if tensor.numel() <= limit or last_cut < 0:
+    if math.prod(shape) <= limit or last_cut < 0:
         yield (), start
         return
     cut = next((dim for dim in range(last_cut) if math.prod(shape[dim + 1 :]) <= limit), last_cut)
@@ -26,7 +26,3 @@ def slabs(
     for *outer, first in itertools.product(*map(range, shape[:cut]), range(0, shape[cut], step)):
         slab = (*(slice(index, index + 1) for index in outer), slice(first, first + step))
         yield slab, start + sum(each.start * stride for each, stride in zip(slab, strides, strict=False))
-
-
-def part(tensor: torch.Tensor | None, slab: Slab) -> torch.Tensor | None:
-    return None if tensor is None else tensor[slab]

@@ -10,7 +10,8 @@ from gems_dropout.fusion.matching import NO_PATTERN
 from gems_dropout.fusion.reading import source
 from gems_dropout.fusion.records import Fusion
 from gems_dropout.fusion.rewriting import rewrite
-from gems_dropout.fusion.steps import Dropout, step_of
+from gems_dropout.fusion.steps import DropoutStep, step_of
+from gems_dropout.runtime.declining import Declined
 
 # By name, so that no library has to be imported.
 _ADAPTERS = {adapter.CLASS: adapter.adapt for adapter in (peft_lora, sequential)}
@@ -25,7 +26,7 @@ def own_children(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
         yield from own_children(child) if type(child) in _COLLECTIONS else (child,)
 
 
-def _fusion_for(module: torch.nn.Module, base: Any) -> Fusion:
+def _fusion_for(module: torch.nn.Module, base: type) -> Fusion:
     owner: Any = next(each for each in base.__mro__ if "forward" in vars(each))
     adapt = _ADAPTERS.get(f"{owner.__module__}.{owner.__qualname__}")
     fusion = adapt(module, owner) if adapt else rewrite(module, vars(owner)["forward"])
@@ -44,7 +45,7 @@ def analyse(module: torch.nn.Module, base: type) -> Fusion:
         type(module) in _COLLECTIONS
         or isinstance(module, _DROPOUTS)
         or getattr(getattr(base, "forward", None), "__module__", None) == _OWN_MODULES
-        or type(step_of(module, heeds_hooks=False)) is not str
+        or type(step_of(module, heeds_hooks=False)) is not Declined
     ):
         return Fusion()
     dropouts = [each for each in own_children(module) if isinstance(each, _DROPOUTS)]
@@ -54,7 +55,7 @@ def analyse(module: torch.nn.Module, base: type) -> Fusion:
         fusion = Fusion(reason=str(error) if dropouts else None)
     if fusion.forward or fusion.reason or not dropouts:
         return fusion
-    if any(type(step_of(each, heeds_hooks=False)) is Dropout for each in dropouts):
+    if any(type(step_of(each, heeds_hooks=False)) is DropoutStep for each in dropouts):
         return fusion._replace(reason=NO_PATTERN)
     kind = type(dropouts[0])
     return fusion._replace(reason=f"only torch.nn.Dropout is fused, and it has a {kind.__module__}.{kind.__name__}")

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.nn.modules import module as registry
 
+from gems_dropout.fusion.installing import fuse_modules, is_ruled_out
 from gems_dropout.fusion.records import Record, records
 from gems_dropout.fusion.report import Site, merged, site_of
-from gems_dropout.fusion.switch import fuse_modules, is_ruled_out
 
 
 class AutomaticFusion:

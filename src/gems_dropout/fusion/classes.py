@@ -10,7 +10,7 @@ import torch
 
 from gems_dropout.fusion.analysis import analyse
 from gems_dropout.fusion.records import Record, records, remember
-from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.private import torch_private
 
 MAX_CLASSES = 1024
 _BASE = "_gems_dropout_base"

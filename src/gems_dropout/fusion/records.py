@@ -3,20 +3,27 @@
 import dataclasses
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-NOT_DROPPING = "nothing was dropped, as in eval or at p = 0"
+from gems_dropout.runtime import reasons
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.targets import target
+
+NOT_DROPPING = Declined("nothing was dropped, as in eval or at p = 0")
+_IN_THE_REPORT = {
+    reasons.NOT_PLAIN: f"its tensors are not plain {target.device_type} tensors, or a mode or transform is active"
+}
 
 
 class Fusion(NamedTuple):
     """A module's fused `forward` and the names of its patterns, or else the reason why it has none."""
 
-    forward: Callable[..., Any] | None = None
+    forward: Callable | None = None
     patterns: tuple[str, ...] = ()
     reason: str | None = None
-    original: Any = None  # the `forward` that this was made from
+    original: object = None  # the `forward` that this was made from
     type_tested: frozenset[int] = frozenset()  # the ids of the modules whose exact class that `forward` looks at
 
 
@@ -29,21 +36,21 @@ class Record:
     kernels_run: int = 0
     kernels_missed: int = 0
 
-    def note(self, reason: str | None) -> None:
-        """A kernel ran, or did not for this reason. A dropout that is off needs none, so that is no miss."""
-        if reason is None:
+    def note(self, declined: Declined | None) -> None:
+        """A kernel ran, or was declined. A dropout that is off needs none, so that is no miss."""
+        if declined is None:
             self.kernels_run += 1
-        elif reason is not NOT_DROPPING:
+        elif declined is not NOT_DROPPING:
             self.kernels_missed += 1
-            self.last_fallback = reason
+            self.last_fallback = _IN_THE_REPORT.get(declined.reason, declined.reason)
 
-    def call(self, original: Callable[..., Any], module: torch.nn.Module, arguments: tuple, keywords: dict) -> Any:
+    def call(self, original: Callable, module: torch.nn.Module, arguments: tuple, keywords: dict) -> object:
         forward, run, missed = self.fusion.forward, self.kernels_run, self.kernels_missed
         if forward is None or not module.training:
             forward = original
         elif original is not self.fusion.original:
             forward = original
-            self.note("its class's forward has been replaced: call fuse() again")
+            self.note(Declined("its class's forward has been replaced: call fuse() again"))
         has_returned = False
         try:
             result = forward(module, *arguments, **keywords)
@@ -56,7 +63,7 @@ class Record:
                 self.fused_calls += 1
             elif has_returned:
                 self.unfused_calls += 1
-                self.last_fallback = NOT_DROPPING
+                self.last_fallback = NOT_DROPPING.reason
 
 
 records: dict[int, Record] = {}  # by the module's id, which is quicker than a weak key

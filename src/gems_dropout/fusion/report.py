@@ -7,8 +7,8 @@ import torch
 
 from gems_dropout.fusion.analysis import analyse
 from gems_dropout.fusion.classes import record_of, unfused_class
+from gems_dropout.fusion.installing import NOT_FUSED, check_model
 from gems_dropout.fusion.records import Fusion, Record, records
-from gems_dropout.fusion.switch import NOT_FUSED, check_model
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ from gems_dropout.fusion.patterns.pattern import Around
 from gems_dropout.fusion.reading import source
 from gems_dropout.fusion.reading.flow import Method, Use, assigned_name, operands, reads
 from gems_dropout.fusion.records import Fusion
-from gems_dropout.fusion.steps import Add, Dropout, Identity, Linear, relu_method, step_of
+from gems_dropout.fusion.steps import AddStep, DropoutStep, IdentityStep, LinearStep, relu_method, step_of
 
 MAX_HELPER_DEPTH = 3
 
@@ -53,8 +53,8 @@ def _guessed_step(use: Use) -> Any:
     keywords = {each.arg: lookup.first(each.value) for each in getattr(node, "keywords", ())}
     functions = [_callee(node)] if _callee(node) else lookup.candidates(node.func)  # type: ignore[attr-defined]
     steps = [step_of(function, others, keywords, heeds_hooks=False) for function in functions]
-    step = next((each for each in steps if type(each) is Dropout), steps[0] if steps else None)
-    return step if not use.position or type(step) is Add else None
+    step = next((each for each in steps if type(each) is DropoutStep), steps[0] if steps else None)
+    return step if not use.position or type(step) is AddStep else None
 
 
 def _goes_only_to_a_linear(use: Use) -> bool:
@@ -62,7 +62,7 @@ def _goes_only_to_a_linear(use: Use) -> bool:
     method, following = use.method, use.method.use_of(use.node)
     if following:
         step = _guessed_step(following)
-        return type(step) is Linear or (type(step) is Identity and _goes_only_to_a_linear(following))
+        return type(step) is LinearStep or (type(step) is IdentityStep and _goes_only_to_a_linear(following))
     statement = method.parents[use.node]
     name = assigned_name(statement) or ""
     for later in method.following(statement) if name else ():
@@ -74,7 +74,7 @@ def _goes_only_to_a_linear(use: Use) -> bool:
                     pass
                 case ast.Call(args=[_]) as call if method.parents[call] is later:
                     is_last = assigned_name(later) == name or not method.is_read_after(name, later)
-                    return is_last and type(_guessed_step(Use(method, call))) is Linear
+                    return is_last and type(_guessed_step(Use(method, call))) is LinearStep
                 case _:
                     return False
     return False
@@ -88,7 +88,7 @@ class _Chains:
         self.deferrers: dict[ast.AST, Callable[..., Any]] = {}
         self.ends: dict[ast.AST, Match] = {}
         starts = [Use(method, node) for method in methods for node in method.nodes() if operands(node)]
-        dropouts = [use for use in starts if type(_guessed_step(use)) is Dropout]
+        dropouts = [use for use in starts if type(_guessed_step(use)) is DropoutStep]
         self.has_dropout = bool(dropouts)
         self._next = {use.node: use.method.use_of(use.node) for use in starts} if dropouts else {}
         self._previous = {

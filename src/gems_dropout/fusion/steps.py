@@ -14,75 +14,78 @@ import torch.nn.functional as F
 from torch.nn import Module
 
 from gems_dropout.fusion.reading import source
-from gems_dropout.ops.activation_constants import LEAK
-from gems_dropout.runtime.torch_private import PLAIN_CLASSES, is_only_forward
+from gems_dropout.ops.fused.fused_dropout.activation_constants import LEAK
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.private.torch_private import PLAIN_CLASSES, is_only_forward
 
 MAX_CLASSES = 1024
 
 
-class Dropout(NamedTuple):
+class DropoutStep(NamedTuple):
     p: Any = 0.5
-    training: Any = True
-    inplace: Any = False
+    training: object = True
+    inplace: object = False
 
 
-class Linear(NamedTuple):
+class LinearStep(NamedTuple):
     weight: Any
     bias: Any = None
 
 
-class Activation(NamedTuple):
+class ActivationStep(NamedTuple):
     name: str
-    inplace: Any = False
+    inplace: object = False
 
 
-class Add(NamedTuple):
+class AddStep(NamedTuple):
     residual: Any
     is_residual_first: bool = False  # The first operand decides the sum's strides.
     inplace: bool = False
 
 
-class Norm(NamedTuple):
+class NormStep(NamedTuple):
     centred: bool
-    shape: Any
+    shape: object
     weight: Any
     bias: Any
     eps: Any
 
 
-class Identity(NamedTuple):
+class IdentityStep(NamedTuple):
     pass
 
 
-Step = Dropout | Linear | Activation | Add | Norm | Identity
+Step = DropoutStep | LinearStep | ActivationStep | AddStep | NormStep | IdentityStep
 
 
-def relu_method(input: Any) -> Any:
+def relu_method(input: torch.Tensor) -> torch.Tensor:
     return input.relu()
 
 
-def _identity(input: Any) -> Any:
+def _identity(input: object) -> object:
     return input
 
 
 # Each takes its function's arguments after the input, and gives None for settings that no kernel has.
-_STEPS: dict[Any, Callable[..., Step | None]] = {
-    F.dropout: Dropout,
-    torch.dropout: lambda p, train: Dropout(p, train),
-    F.linear: Linear,
-    **dict.fromkeys([F.relu, torch.relu, relu_method], lambda inplace=False: Activation("relu", inplace)),
-    F.silu: lambda inplace=False: Activation("silu", inplace),
-    F.gelu: lambda approximate="none": {"none": Activation("gelu"), "tanh": Activation("gelu_tanh")}.get(approximate),
-    F.leaky_relu: lambda negative_slope=LEAK, inplace=False: (
-        Activation("leaky_relu", inplace) if negative_slope == LEAK else None
+_STEPS: dict[object, Callable[..., Step | None]] = {
+    F.dropout: DropoutStep,
+    torch.dropout: lambda p, train: DropoutStep(p, train),
+    F.linear: LinearStep,
+    **dict.fromkeys([F.relu, torch.relu, relu_method], lambda inplace=False: ActivationStep("relu", inplace)),
+    F.silu: lambda inplace=False: ActivationStep("silu", inplace),
+    F.gelu: lambda approximate="none": {"none": ActivationStep("gelu"), "tanh": ActivationStep("gelu_tanh")}.get(
+        approximate
     ),
-    **dict.fromkeys([operator.add, torch.add], lambda other: Add(other)),
-    operator.iadd: lambda other: Add(other, inplace=True),
-    F.layer_norm: lambda normalized_shape, weight=None, bias=None, eps=1e-5: Norm(
+    F.leaky_relu: lambda negative_slope=LEAK, inplace=False: (
+        ActivationStep("leaky_relu", inplace) if negative_slope == LEAK else None
+    ),
+    **dict.fromkeys([operator.add, torch.add], lambda other: AddStep(other)),
+    operator.iadd: lambda other: AddStep(other, inplace=True),
+    F.layer_norm: lambda normalized_shape, weight=None, bias=None, eps=1e-5: NormStep(
         True, normalized_shape, weight, bias, eps
     ),
-    F.rms_norm: lambda normalized_shape, weight=None, eps=None: Norm(False, normalized_shape, weight, None, eps),
-    _identity: Identity,
+    F.rms_norm: lambda normalized_shape, weight=None, eps=None: NormStep(False, normalized_shape, weight, None, eps),
+    _identity: IdentityStep,
 }
 
 
@@ -96,7 +99,7 @@ def _is_plain_read(node: ast.AST, owner: type, module: str, input: str) -> bool:
 
 
 @functools.lru_cache(maxsize=MAX_CLASSES)
-def _call_reader(owner: type, forward: Any, call: Any) -> Callable[[Any], tuple] | None:
+def _call_reader(owner: type, forward: Any, call: object) -> Callable[[Module], tuple] | None:
     """If `forward` just returns a function of its input, this gives a module's function and its other arguments."""
     try:
         tree = source.tree_of(forward)
@@ -118,13 +121,15 @@ def _call_reader(owner: type, forward: Any, call: Any) -> Callable[[Any], tuple]
     return None
 
 
-def step_of(function: Any, arguments: Sequence = (), keywords: Any = None, *, heeds_hooks: bool = True) -> Step | str:
+def step_of(
+    function: Any, arguments: Sequence = (), keywords: dict | None = None, *, heeds_hooks: bool = True
+) -> Step | Declined:
     """What `function(input, *arguments, **keywords)` would do now, or why it has to be called as it is."""
     owner: Any = None
     while not (arguments or keywords) and isinstance(function, Module):
         owner = type(function)
         if heeds_hooks and not is_only_forward(function):
-            return f"a {owner.__name__} is hooked, wrapped or compiled"
+            return Declined(f"a {owner.__name__} is hooked, wrapped or compiled")
         read = _call_reader(owner, getattr(owner, "forward", None), owner.__call__)  # A ScriptModule's has none.
         function, arguments, keywords = read(function) if read else (None, (), None)
     if type(function) is functools.partial and not function.args:
@@ -134,11 +139,11 @@ def step_of(function: Any, arguments: Sequence = (), keywords: Any = None, *, he
     except (KeyError, TypeError):
         found = None
     if found is None:
-        return f"no kernel does what {getattr(owner or function, '__name__', 'a callable')} does"
+        return Declined(f"no kernel does what {getattr(owner or function, '__name__', 'a callable')} does")
     return found
 
 
-def bare_linear(function: Any, arguments: Sequence = (), keywords: Any = None) -> Linear | None:
+def bare_linear(function: object, arguments: Sequence = (), keywords: dict | None = None) -> LinearStep | None:
     """The call's step if it is a Linear that nothing hooks, wraps or quantises."""
     step = step_of(function, arguments, keywords)
-    return step if type(step) is Linear and type(step.weight) in PLAIN_CLASSES else None
+    return step if type(step) is LinearStep and type(step.weight) in PLAIN_CLASSES else None

@@ -15,7 +15,7 @@ from gems_dropout.explicit import forcing
 from gems_dropout.models import training_flag
 from gems_dropout.models.dropping_modules import Role, has_positive_probability, role_of
 from gems_dropout.models.flag_reads import Purpose, purpose_of_read, purposes_in
-from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.private import torch_private
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -1,13 +1,10 @@
-"""Plain launchers with aten's signatures and no autograd."""
+"""Launchers with aten's signatures and derivatives. Each op's file also has its planner."""
 
 from gems_dropout.ops.alpha_dropout import alpha_dropout, alpha_dropout_
-from gems_dropout.ops.dropout_ import dropout_
+from gems_dropout.ops.dropout import _fused_dropout, dropout, dropout_
 from gems_dropout.ops.feature_alpha_dropout import feature_alpha_dropout, feature_alpha_dropout_
 from gems_dropout.ops.feature_dropout import feature_dropout, feature_dropout_
-from gems_dropout.ops.legacy_dropout import _fused_dropout
-from gems_dropout.ops.legacy_masked_scale import _masked_scale
-from gems_dropout.ops.native_dropout import dropout
-from gems_dropout.ops.native_dropout_backward import native_dropout_backward
+from gems_dropout.ops.native_dropout_backward import _masked_scale, native_dropout_backward
 
 __all__ = [
     "_fused_dropout",

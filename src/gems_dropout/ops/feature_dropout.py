@@ -2,8 +2,7 @@
 
 import torch
 
-from gems_dropout.ops.dropout_ import rounded_scale
-from gems_dropout.ops.noise import NoiseOp
+from gems_dropout.ops.common.noise import NoiseOp, rounded_scale
 from gems_dropout.runtime.plan import TensorSpec
 from gems_dropout.tiling.strides import Ints
 
@@ -17,13 +16,14 @@ def per_channel(input: TensorSpec) -> tuple[Ints, Ints]:
 
 
 FEATURE_DROPOUT = NoiseOp("feature_dropout", per_channel, rounded_scale)
+FEATURE_DROPOUT_ = NoiseOp("feature_dropout_", per_channel, rounded_scale)
 
 
 def feature_dropout(input: torch.Tensor, p: float, train: bool = True) -> torch.Tensor:
     """Drop channels of a (samples, channels, ...) tensor."""
-    return FEATURE_DROPOUT.run(input, p, train, inplace=False)
+    return FEATURE_DROPOUT(input, p, train)
 
 
 def feature_dropout_(input: torch.Tensor, p: float, train: bool = True) -> torch.Tensor:
     """`feature_dropout` in place."""
-    return FEATURE_DROPOUT.run(input, p, train, inplace=True)
+    return FEATURE_DROPOUT_(input, p, train)

@@ -7,7 +7,7 @@ import torch
 
 from gems_dropout.recompute.sightings import Sighting
 from gems_dropout.recompute.stand_ins import Recipe
-from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.private import torch_private
 
 _RECIPE = "gems_dropout recipe"
 _RESHAPES = frozenset({"ViewBackward0", "UnsafeViewBackward0"})
@@ -24,7 +24,7 @@ def mark(output: torch.Tensor, input: torch.Tensor, recipe: Recipe) -> bool:
     return True
 
 
-def recipe_for_cast(tensor: torch.Tensor, when_freed: Callable[[Any], object]) -> Recipe | None:
+def recipe_for_cast(tensor: torch.Tensor, when_freed: Callable[..., object]) -> Recipe | None:
     """For an untouched cast of a marked output, or a view of one."""
     cast = torch_private.base_of(tensor)
     node: Any = cast.grad_fn
@@ -37,10 +37,4 @@ def recipe_for_cast(tensor: torch.Tensor, when_freed: Callable[[Any], object]) -
     input = None if source is None else source.input.memory()
     if source is None or input is None or source.output.changed or input.device != cast.device:
         return None
-    sighting, rebuild_output = Sighting(cast, when_freed), source.rebuild
-    dtype, _, shape, strides = sighting.view
-
-    def rebuild(input: torch.Tensor) -> torch.Tensor:
-        return input.new_empty_strided(shape, strides, dtype=dtype).copy_(rebuild_output(input).reshape(shape))
-
-    return Recipe(source.op, source.input, sighting, rebuild)
+    return Recipe(source.op, source.input, Sighting(cast, when_freed), source.remake)

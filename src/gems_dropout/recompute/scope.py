@@ -10,29 +10,35 @@ from typing import Any, NamedTuple
 import torch
 
 from gems_dropout.recompute import casts
+from gems_dropout.recompute.fingerprints import Auditor, Fingerprint
 from gems_dropout.recompute.sightings import Sighting, View
-from gems_dropout.recompute.stand_ins import Rebuild, Recipe, StandIn, modified_error
-from gems_dropout.runtime import torch_private
+from gems_dropout.recompute.stand_ins import Recipe, Remake, StandIn, modified_error
 from gems_dropout.runtime.checkpoints import in_checkpoint
-from gems_dropout.runtime.native import loading
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.floats import FLOAT_TYPES
 from gems_dropout.runtime.plan import Draw, Plan
-from gems_dropout.runtime.planned import launcher
-from gems_dropout.runtime.torch_private import PLAIN_CLASSES, Hooks, hidden_from_dynamo, version
+from gems_dropout.runtime.private import torch_private
+from gems_dropout.runtime.private.torch_private import PLAIN_CLASSES, Hooks, hidden_from_dynamo, version
+from gems_dropout.runtime.replayers.native import loading
+from gems_dropout.runtime.replayers.planned_function import from_planner
+from gems_dropout.runtime.targets import is_capturing
 
 MAX_CAST_SIZES = 16
+MAX_SAVES_UNDER_HOOKS = 4  # of one output, each of which costs a rebuild
 
 
 class _Replaced(NamedTuple):
     stand_in: StandIn
     view: View
     number: int
+    fingerprint: Fingerprint
 
 
 class Scope:
     """`native/saves.h` reads `recipes` and `cast_sizes`, and calls `pack` only for a tensor that either may know."""
 
     def __init__(self, outer: Hooks | None) -> None:
-        self._outer = outer
+        self._outer, self._auditor = outer, Auditor()
         # By the storage's identity and not its memory's address, which the next allocation may take.
         self.recipes: dict[int, Recipe] = {}
         self.cast_sizes: dict[int, None] = {}  # of the latest outputs whose casts are followed, in elements
@@ -46,13 +52,15 @@ class Scope:
             return self.pack, self.unpack
         return types.MethodType(native.pack, self), types.MethodType(native.unpack, self)
 
-    def offer(self, op: str, output: torch.Tensor, input: torch.Tensor, rebuild: Rebuild) -> None:
+    def offer(self, op: str, output: torch.Tensor, input: torch.Tensor, rebuild: Remake) -> None:
         """Declare that `output`, a new tensor, can be rebuilt from `input`."""
         self._tick()
         storage = output.untyped_storage()
         # A slice would keep all of its base alive.
         if input.is_inference() or output.is_inference() or input.untyped_storage().nbytes() > storage.nbytes():
             return
+        if is_capturing(output.device):
+            return  # No host would see a replay's fingerprints.
         key = torch_private.storage_id(storage)
         recipe = self.recipes[key] = Recipe(op, Sighting(input), Sighting(output, self._forgetter(key)), rebuild)
         if casts.mark(output, input, recipe):
@@ -67,7 +75,7 @@ class Scope:
                 if stand_in := reference():
                     stand_in.settle()
 
-    def _forgetter(self, key: int) -> Callable[[Any], object]:
+    def _forgetter(self, key: int) -> Callable[..., object]:
         return functools.partial(self.recipes.pop, key)  # It is called with the dead reference, as the default.
 
     def _look_again(self, reference: weakref.ref[StandIn], wait: int) -> None:
@@ -95,6 +103,11 @@ class Scope:
         if recipe.output.changed or recipe.input.changed or not torch_private.is_plain_tensor(tensor):
             return None
         stand_in = recipe.stand_in()
+        if tensor.dtype not in FLOAT_TYPES or not tensor.numel():
+            return None
+        # Outer hooks may give back another input, even a rounded one, so for them the comparison cannot wait.
+        if self._outer and ((stand_in and stand_in.saves >= MAX_SAVES_UNDER_HOOKS) or not recipe.gives(tensor)):
+            return None
         if stand_in is None and input is not None:
             with torch_private.modes_suspended():
                 stand_in = StandIn(recipe, recipe.input.view.over(input), self._outer)
@@ -103,10 +116,10 @@ class Scope:
         return stand_in
 
     @hidden_from_dynamo
-    def pack(self, tensor: torch.Tensor) -> Any:
+    def pack(self, tensor: torch.Tensor) -> object:
         if (recipe := self._recipe_for(tensor)) and (stand_in := self._stand_in_for(tensor, recipe)):
             stand_in.saves += 1
-            return _Replaced(stand_in, View.of(tensor), stand_in.saves)
+            return _Replaced(stand_in, View.of(tensor), stand_in.saves, self._auditor.fingerprint(tensor))
         # Detached, because an op that saves its own output would otherwise keep its graph alive for ever.
         return self._outer[0](tensor) if self._outer else (tensor.detach(), version(tensor))
 
@@ -115,7 +128,10 @@ class Scope:
         if type(packed) is _Replaced:
             storage = packed.stand_in.storage(packed.number)
             with torch_private.modes_suspended():
-                return packed.view.over(storage)
+                tensor = packed.view.over(storage)
+                if packed.stand_in.is_in_doubt:
+                    self._auditor.compare(tensor, packed.fingerprint)
+                return tensor
         if self._outer:
             return self._outer[1](packed)
         tensor, saved_version = packed
@@ -139,12 +155,17 @@ def offering(plan: Plan, op: str) -> Plan:
     rebuild, output = plan.rebuild, plan.results[0]
     if rebuild is None or output is None or current_scope() is None:
         return plan
-    run = launcher("rebuild", rebuild.plan)
+    run = from_planner("rebuild", rebuild.plan)
 
     def offer(draw: Draw, slots: Sequence[torch.Tensor]) -> None:
         scope, held = current_scope(), [slots[each.slot] for each in rebuild.held]
         assert scope
-        scope.offer(op, slots[output.slot], slots[rebuild.input.slot], lambda x: run(draw, x, *held))
+
+        def remake(input: torch.Tensor) -> torch.Tensor:
+            result = run(draw, input, *held)
+            return rebuild.formula(draw, input, *held) if type(result) is Declined else result
+
+        scope.offer(op, slots[output.slot], slots[rebuild.input.slot], remake)
 
     return plan._replace(observer=offer)
 

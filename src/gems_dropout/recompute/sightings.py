@@ -3,12 +3,12 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from gems_dropout.runtime.native import loading
-from gems_dropout.runtime.torch_private import version
+from gems_dropout.runtime.private.torch_private import version
+from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.tiling.strides import Ints
 
 
@@ -40,7 +40,7 @@ def _version_counter(tensor: torch.Tensor) -> Callable[[], int]:
 class Sighting:
     """A tensor as it was at one moment."""
 
-    def __init__(self, tensor: torch.Tensor, when_freed: Callable[[Any], object] | None = None) -> None:
+    def __init__(self, tensor: torch.Tensor, when_freed: Callable[..., object] | None = None) -> None:
         storage = tensor.untyped_storage()
         self.view, self.storage = View.of(tensor), weakref.ref(storage, when_freed)
         self.nbytes, self._address = storage.nbytes(), storage.data_ptr()

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from gems_dropout.recompute.sightings import Sighting
-from gems_dropout.runtime import torch_private
-from gems_dropout.runtime.torch_private import Hooks
+from gems_dropout.recompute.sightings import Sighting, View
+from gems_dropout.runtime.private import torch_private
+from gems_dropout.runtime.private.torch_private import Hooks
 from gems_dropout.tiling.strides import Ints
 
-Rebuild = Callable[[torch.Tensor], torch.Tensor]  # from the input to a new output, laid out as the first
+Remake = Callable[[torch.Tensor], torch.Tensor]  # from the input to the dropout's result, in any layout
 
 _KEPT_INPUT = "a dropout's input, which recompute_outputs() kept to rebuild its output"
 
@@ -44,8 +44,25 @@ class Recipe:
     op: str
     input: Sighting
     output: Sighting
-    rebuild: Rebuild
+    remake: Remake
     stand_in: Callable[[], "StandIn | None"] = lambda: None
+
+    def rebuild(self, input: torch.Tensor) -> torch.UntypedStorage:
+        """The output's memory, with the dtype and layout that it had."""
+        dtype, _, shape, strides = self.output.view
+        with torch_private.modes_suspended(), torch.no_grad():
+            result = self.remake(input)
+            if (result.dtype, result.shape, result.stride()) != (dtype, shape, strides):
+                result = input.new_empty_strided(shape, strides, dtype=dtype).copy_(result.reshape(shape))
+            return result.untyped_storage()
+
+    def gives(self, view: torch.Tensor) -> bool:
+        """Whether rebuilding now would give this view of the output."""
+        input = self.input.memory()
+        with torch_private.modes_suspended():
+            return input is not None and torch.equal(
+                View.of(view).over(self.rebuild(self.input.view.over(input))), view
+            )
 
 
 class StandIn:
@@ -53,6 +70,7 @@ class StandIn:
 
     def __init__(self, recipe: Recipe, input: torch.Tensor, outer: Hooks | None) -> None:
         self.saves = 0
+        self.is_in_doubt = False  # The output has been rebuilt from memory that other code could write to.
         self._recipe, self._outer = recipe, outer
         self._input: Any = outer[0](input) if outer else input
         self._output: torch.UntypedStorage | None = None
@@ -116,5 +134,5 @@ class StandIn:
             is_free = is_original and not torch_private.has_one_tensor(storage)
             counts.output_bytes_not_saved += max(recipe.output.nbytes - (0 if is_free else storage.nbytes()), 0)
             self._is_counted = True
-        with torch_private.modes_suspended():
-            return recipe.rebuild(input).untyped_storage()
+        self.is_in_doubt |= is_original
+        return recipe.rebuild(input)

@@ -1,39 +1,42 @@
 """How a kernel comes by the portable stream's key: from a tensor, as a number, or by drawing it as `randint` does."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import torch
 
 from gems_dropout.rng import philox
 from gems_dropout.rng.mask import State, draw_of, drawing_state, read_word, reading_state, write_once
-from gems_dropout.runtime import torch_private
 from gems_dropout.runtime.language import tl, triton
 from gems_dropout.runtime.plan import Draft, Drawn, TensorSpec, Unsigned
+from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.targets import target
 
 RANDINT_ADVANCE = 4
 # Every thread draws the key anew, which adds up to a tenth to a kernel. Beyond this, a launch of its own is cheaper.
 MAX_ELEMENTS_TO_DRAW_FOR = 2**25
 
-KEY = TensorSpec(slot=0, dtype=torch.int64, shape=(1,), strides=(1,))
-TO_BE_DRAWN = object()  # in place of a key
+_KEY_IN_FIRST_SLOT = TensorSpec(slot=0, dtype=torch.int64, shape=(1,), strides=(1,))
 
 _matches_randint: dict[torch.device, bool] = {}
 
 
-class OwnKey(NamedTuple):
-    """A key in a tensor that was made for this call."""
+class ToBeDrawn(NamedTuple):
+    """In place of a key."""
 
-    tensor: TensorSpec
+    in_kernel: bool  # or by a call of `randint`, which gives the same
 
 
-def key_state(draft: Draft, threshold: Unsigned, key: Any, is_needed_again: bool) -> tuple[State, TensorSpec | None]:
-    """The state, and the tensor that will hold the key if that is needed again.
+KeySource = TensorSpec | int | ToBeDrawn  # The replayer passes an int as the seed.
 
-    `key` is a tensor, an `OwnKey`, an int that the replayer passes as the seed, or `TO_BE_DRAWN`.
-    """
-    if isinstance(key, OwnKey):
-        return reading_state(threshold, key.tensor), key.tensor if is_needed_again else None
+
+def key_state(
+    draft: Draft, threshold: Unsigned, key: KeySource, is_needed_again: bool
+) -> tuple[State, TensorSpec | None]:
+    """The state, and the tensor that will hold the key if that is needed again."""
+    if isinstance(key, ToBeDrawn) and not key.in_kernel:
+        draft.first_slot = functools.partial(random_key, draft.device)
+        return reading_state(threshold, _KEY_IN_FIRST_SLOT), _KEY_IN_FIRST_SLOT if is_needed_again else None
     # A caller's tensor is copied too, since it may be stepped before backward runs.
     copy = draft.empty(torch.int64, (1,), (1,)) if is_needed_again else None
     if isinstance(key, TensorSpec):
@@ -70,6 +73,7 @@ def random_key(device: torch.device, generator: torch.Generator | None) -> torch
 def _compare_with_randint(device: torch.device) -> bool:
     seed, offset = 2**62 + 5, 2**34 + 4
     generator = target.new_generator(device, seed, offset)
+    assert isinstance(generator, torch.Generator)
     with torch_private.modes_suspended():
         theirs = random_key(device, generator).to("cpu", non_blocking=True)
         # An event, because programs that forbid synchronising forbid the other ways to wait.

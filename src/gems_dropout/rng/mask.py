@@ -1,14 +1,14 @@
 """A mask as the few bytes that regenerate it."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from gems_dropout.runtime.language import tl, triton
+from gems_dropout.runtime.language import KernelArgument, tl, triton
 from gems_dropout.runtime.plan import Draft, Drawn, TensorSpec, Unsigned
 from gems_dropout.tiling.strides import Ints
 from gems_dropout.tiling.vectors import Space, Walk
 
 
-class Pattern(Protocol):
+class MaskPattern(Protocol):
     """The part of a mask that depends on shapes alone."""
 
     @property
@@ -22,21 +22,21 @@ class Pattern(Protocol):
     def walk(self, space: Space) -> Walk: ...
 
 
-class RowPattern(Pattern, Protocol):
-    def row_positions(self, shape: Ints, vector: int) -> Any:
+class RowPattern(MaskPattern, Protocol):
+    def row_positions(self, shape: Ints, vector: int) -> tuple:
         """What `keep_rows` takes, for a mask that shares no dimension and a thread that loads `vector` elements."""
 
 
 class State(NamedTuple):
     """Where a kernel gets its random numbers. What it does not need is None."""
 
-    threshold: Any = None
-    seed: Any = None
-    offset: Any = None
-    seed_ptr: Any = None  # In a graph, the generator's seed and the offset at which the replay began.
-    offset_ptr: Any = None
-    source_ptr: Any = None  # a key, the copy that an earlier call made, or a stored mask
-    copy_ptr: Any = None  # receives what it takes to draw the same mask again
+    threshold: KernelArgument = None  # Without one, everything is kept.
+    seed: KernelArgument = None
+    offset: KernelArgument = None
+    seed_ptr: KernelArgument = None  # In a graph, the generator's seed and the offset at which the replay began.
+    offset_ptr: KernelArgument = None
+    source_ptr: KernelArgument = None  # a key, the copy that an earlier call made, or a stored mask
+    copy_ptr: KernelArgument = None  # receives what it takes to draw the same mask again
 
 
 def reading_state(threshold: Unsigned, source: TensorSpec, copy: TensorSpec | None = None) -> State:
@@ -54,13 +54,14 @@ def drawing_state(draft: Draft, threshold: Unsigned, advance: int, copy: TensorS
 
 
 class Mask(NamedTuple):
-    pattern: Pattern
+    pattern: MaskPattern
     state: State
     held: tuple[TensorSpec, ...] = ()  # what a later plan needs for this mask, beside the call's draw
+    scale: float = 1.0  # by which a fused kernel multiplies what is kept
 
     def again(self, *held: TensorSpec) -> "Mask":
         """This mask in a later plan, which has `held` among its arguments."""
-        return Mask(self.pattern, reading_state(self.state.threshold, *held)) if held else self
+        return Mask(self.pattern, reading_state(self.state.threshold, *held), scale=self.scale) if held else self
 
 
 @triton.jit

@@ -55,13 +55,13 @@ def across_vectors(words: tl.tuple) -> tl.tensor:
     return tl.reshape(tl.permute(_joined(words), (2, 3, 1, 0)), (4 * words[0].shape[1], words[0].shape[0]))
 
 
-def plain_blocks(key: torch.Tensor, low: torch.Tensor) -> torch.Tensor:
-    """`block(key, low, 0)` on any device, in int64, with the four words along a new last dimension."""
+def plain_blocks(key: torch.Tensor, low: torch.Tensor, high: torch.Tensor | int = 0) -> torch.Tensor:
+    """`block` for a `high` below 2^32 on any device, in int64, with the four words along a new last dimension."""
     word = 0xFFFFFFFF
     key = key.reshape(())
     rounds = torch.arange(ROUNDS.value, device=key.device)
     keys_a, keys_b = key + rounds * KEY_STEP_A.value, (key >> 32) + rounds * KEY_STEP_B.value
-    w0, w1, w2, w3 = low & word, low >> 32, torch.zeros_like(low), torch.zeros_like(low)
+    w0, w1, w2, w3 = low & word, low >> 32, torch.zeros_like(low).add_(high), torch.zeros_like(low)
     for key_a, key_b in zip(keys_a, keys_b, strict=True):
         # Products wrap in int64 and keep their bits. Only a word about to be multiplied needs its top cleared.
         product_a, product_b = w0.mul_(MULTIPLIER_A.value), w2.mul_(MULTIPLIER_B.value)

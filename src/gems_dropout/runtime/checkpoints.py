@@ -1,6 +1,6 @@
 """Tells the saved-tensor hooks of non-reentrant checkpointing from all others."""
 
-from gems_dropout.runtime import torch_private
+from gems_dropout.runtime.private import torch_private
 
 # The only hooks that these modules define are those of a checkpoint and of its recomputation. Megatron's own
 # checkpoint is reentrant, and sets none.

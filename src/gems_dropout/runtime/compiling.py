@@ -6,11 +6,11 @@ constants. Nothing is tuned at run time, which would rerun in-place kernels.
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from gems_dropout.runtime.language import tl, triton
+from gems_dropout.runtime.language import CompiledKernel, tl, triton
 from gems_dropout.runtime.plan import ALIGNMENT, Drawn, Launch, TensorSpec, Unsigned
 
 TRITON_TYPES = {
@@ -30,14 +30,14 @@ _numbers = itertools.count()
 
 
 @functools.lru_cache(maxsize=None, typed=True)  # The values are the source's own few.
-def constant(value: Any) -> tl.constexpr:
+def constant(value: object) -> tl.constexpr:
     """A kernel argument that is compiled in. Its number stands for it in a variant, since hashing it is slow."""
     made = tl.constexpr(value)
     made.number = next(_numbers)
     return made
 
 
-class Parameters(NamedTuple):
+class DriverParameters(NamedTuple):
     """A launch's arguments as the driver takes them: flat, and without the constants."""
 
     variant: tuple
@@ -68,12 +68,12 @@ def _flatten(parts: tuple, variant: list, values: list, patches: list) -> None:
             values.append(part)
 
 
-def parameters_of(launch: Launch) -> Parameters:
+def driver_parameters(launch: Launch) -> DriverParameters:
     variant = [id(launch.kernel), launch.warps, launch.fuse_products]
     values: list[int | float] = []
     patches: list[tuple[int, int]] = []
     _flatten(launch.arguments, variant, values, patches)
-    return Parameters(tuple(variant), values, patches)
+    return DriverParameters(tuple(variant), values, patches)
 
 
 def _like(original: tuple, items: list) -> tuple:
@@ -85,12 +85,12 @@ def _pointer_type(dtype: torch.dtype) -> str:
     return "*" + _SIGNATURE_NAMES.get(element, element.name)
 
 
-def compile_kernel(launch: Launch, gpu: Any = None) -> Any:
+def compile_kernel(launch: Launch, gpu: object = None) -> CompiledKernel:
     """Compile for the current GPU, or without one for a `GPUTarget`."""
-    constants: dict[tuple[int, ...], Any] = {}
+    constants: dict[tuple[int, ...], object] = {}
     attributes: dict[tuple[int, ...], list] = {}
 
-    def type_of(part: Any, path: tuple[int, ...]) -> str | tuple:
+    def type_of(part: object, path: tuple[int, ...]) -> str | tuple:
         if part is None or isinstance(part, tl.constexpr):
             constants[path] = getattr(part, "value", None)
             return "constexpr"
@@ -104,6 +104,7 @@ def compile_kernel(launch: Launch, gpu: Any = None) -> Any:
             return _pointer_type(part.dtype) if part.dtype else "u64"
         if isinstance(part, float | Unsigned):
             return "fp64" if isinstance(part, float) else "u64"
+        assert isinstance(part, int)
         return "i32" if part < 2**31 else "i64"
 
     signature = dict(zip(launch.kernel.arg_names, type_of(launch.arguments, ()), strict=True))

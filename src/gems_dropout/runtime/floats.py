@@ -15,6 +15,21 @@ def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def widened(first: torch.Tensor, addend: torch.Tensor | None = None) -> torch.Tensor:
+    """The tensor or the sum, in the first one's arithmetic type."""
+    first = first.to(arithmetic_type(first.dtype))
+    return first if addend is None else first + addend.to(first.dtype)
+
+
+def either(keep: torch.Tensor, kept: float, dropped: float, dtype: torch.dtype) -> torch.Tensor:
+    return torch.where(keep, torch.full((), kept, dtype=dtype, device=keep.device), dropped)
+
+
+def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Unlike `to`, this leaves nothing in an exported program where the dtype is right already."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def autocast_type(input: torch.Tensor, kind: str = target.device_type) -> torch.dtype | None:
     """The dtype to which autocast would cast this input of a matrix product now, on that `kind` of device."""
     is_cast = kind != "meta" and torch.is_autocast_enabled(kind) and input.dtype != torch.float64

@@ -1,22 +1,27 @@
 """Reserves Philox counters on PyTorch's own generator."""
 
 import contextlib
+import sys
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
+from gems_dropout.runtime.checkpoints import in_checkpoint
 from gems_dropout.runtime.locks import fork_safe_lock
-from gems_dropout.runtime.targets import target
+from gems_dropout.runtime.private import torch_private
+from gems_dropout.runtime.targets import AnyGenerator, target
 
-# Where reading an offset and writing it back are two calls, our other draws hold this too.
-generator_lock = fork_safe_lock()
+# Python then reads an offset and writes it back, and one of stock's ops could draw in between.
+PYTHON_TAKES_TWO_STEPS = target.has_stock and not hasattr(torch.Generator, "philox_state")
+
 reserve_natively: Callable[[torch.Generator, int], tuple[int, int]] | None = None  # once that replayer is loaded
+_lock = fork_safe_lock()
 _CPU = torch.device("cpu")  # Reading a device's type formats a new string each time.
 
 
-def reserve(device: torch.device, increment: int, generator: Any = None) -> tuple[int, int]:
-    """The seed and offset of `increment` words per thread, a multiple of 4, that no other call gets."""
+def reserve(device: torch.device, increment: int, generator: AnyGenerator | None = None) -> tuple[int, int]:
+    """The seed and offset of `increment` words per thread, a multiple of 4. Ask `may_collide` first."""
     source = generator or target.default_generator(device)
     if isinstance(source, torch.Generator):
         if device == _CPU:
@@ -30,24 +35,37 @@ def reserve(device: torch.device, increment: int, generator: Any = None) -> tupl
             raise RuntimeError("the generator's offset is not known during graph capture")
         seed, offset, _ = source.philox_state(increment)
         return int(seed) % 2**64, int(offset) % 2**64
-    with generator_lock:
+    with _lock:
         start = source.get_offset()
         source.set_offset((start + increment) % 2**64)
         return source.initial_seed(), start
 
 
-def philox_backend_seed_offset(increment: int, generator: torch.Generator | None = None) -> tuple[int, int]:
-    """Return the generator's `(seed, offset)`, and advance it by `increment` rounded up to a multiple of 4."""
-    if increment < 0:
-        raise ValueError(f"increment must not be negative, but got {increment}")
-    device = target.current_device() if generator is None else generator.device
-    return reserve(device, -(-increment // 4) * 4, generator)
+def has_other_threads() -> bool:
+    """One that waits for the backward pass that we are in does not count."""
+    frames = sys._current_frames()  # `threading` misses those that it did not start.
+    del frames[threading.get_ident()]
+    if frames and torch_private.in_backward():
+        return len(frames) > 1 or not torch_private.waits_for_backward(*frames.values())
+    return bool(frames)
+
+
+def may_collide(device: torch.device) -> bool:
+    """Whether another thread could get the offset that `reserve` gives now."""
+    if not PYTHON_TAKES_TWO_STEPS or reserve_natively:
+        return False
+    frame = torch_private.checkpoint_frame()[0] if in_checkpoint() else None
+    if frame is None:
+        return has_other_threads()
+    # A recomputation has to take its forward's way, and comes by the same offsets.
+    answers = vars(frame).setdefault("gems_dropout_answers", {})
+    return answers.setdefault(target.default_generator(device).get_offset(), has_other_threads())
 
 
 @contextlib.contextmanager
 def rewound_on_error(device: torch.device) -> Iterator[None]:
     """Undo whatever the block drew from the device's generator if the block raises."""
-    generator = torch.default_generator if device.type == "cpu" else target.default_generator(device)
+    generator = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
     state = generator.get_state()
     try:
         yield

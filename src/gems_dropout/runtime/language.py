@@ -3,11 +3,15 @@
 import types
 from typing import Any
 
+Kernel = Any  # a function under `triton.jit`, whose class depends on the target
+CompiledKernel = Any
+KernelArgument = Any  # a number, an address or None on the host, which a kernel sees as a tensor
+
 absence: str | None = None  # why there is no Triton
 
 
 class _Constant:
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
 
@@ -29,4 +33,4 @@ except ImportError as error:
     absence = f"Triton cannot be imported ({error})"
     triton, tl = types.SimpleNamespace(jit=lambda kernel: kernel), _Names()
 
-__all__ = ["absence", "tl", "triton"]
+__all__ = ["CompiledKernel", "Kernel", "KernelArgument", "absence", "tl", "triton"]

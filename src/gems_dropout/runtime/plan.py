@@ -7,9 +7,11 @@ import ctypes
 import enum
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+
+from gems_dropout.runtime.language import Kernel
 
 Ints = tuple[int, ...]
 
@@ -80,7 +82,7 @@ class Unsigned(int):
 class Launch(NamedTuple):
     """`arguments` holds `TensorSpec`s, `Drawn`s, numbers, `constant`s, None, and tuples of those."""
 
-    kernel: Any
+    kernel: Kernel
     grid: tuple[int, int]
     arguments: tuple
     warps: int = 4
@@ -107,16 +109,17 @@ class Derivative(NamedTuple):
     inputs: tuple[TensorSpec | None, ...]
     outputs: tuple[TensorSpec, ...]
     saved: tuple[TensorSpec | None, ...]
-    plan: Callable[..., "Plan | Declined"]  # plan(draft, *arguments)
+    plan: Callable[..., "Plan"]  # plan(draft, *arguments)
     formula: Callable[..., Sequence[torch.Tensor | None]]  # formula(draw, *arguments), in differentiable operations
 
 
 class Rebuild(NamedTuple):
-    """How to make a plan's first result again: `plan(draft, input, *held)`."""
+    """How to make a plan's first result again."""
 
-    plan: Callable[..., "Plan"]
     input: TensorSpec
     held: tuple[TensorSpec, ...]
+    plan: Callable[..., "Plan"]  # plan(draft, input, *held)
+    formula: Callable[..., torch.Tensor]  # formula(draw, input, *held), which gives the same values in any layout
 
 
 class Plan(NamedTuple):
@@ -124,30 +127,24 @@ class Plan(NamedTuple):
     buffers: Sequence[TensorSpec] = ()
     launches: Sequence[Launch] = ()
     advance: int = 0  # of the generator's offset
+    is_lasting: bool = True  # Otherwise the next such call is decided anew.
+    first_slot: Callable[[torch.Generator | None], torch.Tensor] | None = None  # makes that slot's tensor on each run
     written: TensorSpec | None = None  # the argument that is changed in place
     derivative: Derivative | None = None
     rebuild: Rebuild | None = None
     tallies: Tallies = ()
-    observer: Callable[[Draw, Sequence], None] | None = None  # is shown the draw and the slots after each run
+    observer: Callable[[Draw, Sequence[torch.Tensor]], None] | None = None  # is shown the slots after each run
     fits_any_tensor: bool = False  # The arguments that are not tensors decide alone.
-    is_lasting: bool = True  # Otherwise the next such call is decided anew.
-
-
-class Declined(NamedTuple):
-    """In place of a plan: the caller gets `answer`, and has to do the work itself."""
-
-    answer: Any = None
-    tallies: Tallies = ()
-    is_lasting: bool = True
 
 
 class Draft:
     """A plan in the making."""
 
-    def __init__(self, chip: Chip, arguments: int, *, is_captured: bool = False) -> None:
-        self.chip = chip
-        self.is_captured = is_captured
+    def __init__(self, chip: Chip, device: torch.device, arguments: int, *, is_captured: bool = False) -> None:
+        self.chip, self.device, self.is_captured = chip, device, is_captured
         self.advance = 0
+        self.is_lasting = True
+        self.first_slot: Callable[[torch.Generator | None], torch.Tensor] | None = None
         self.launches: list[Launch] = []
         self._buffers: list[TensorSpec] = []
         self._arguments = arguments
@@ -157,13 +154,15 @@ class Draft:
         self._buffers.append(buffer)
         return buffer
 
-    def relaid(self, buffer: TensorSpec, shape: Ints, strides: Ints) -> TensorSpec:
-        """Allocate the buffer with these in place of its own. They must cover the same memory."""
-        self._buffers[buffer.slot - self._arguments] = buffer = buffer._replace(shape=shape, strides=strides)
-        return buffer
-
-    def finish(self, *results: TensorSpec | None, **fields: Any) -> Plan:
-        return Plan(results, self._buffers, self.launches, self.advance, **fields)
+    def finish(
+        self,
+        *results: TensorSpec | None,
+        written: TensorSpec | None = None,
+        derivative: Derivative | None = None,
+        rebuild: Rebuild | None = None,
+    ) -> Plan:
+        steps = self._buffers, self.launches, self.advance
+        return Plan(results, *steps, self.is_lasting, self.first_slot, written, derivative, rebuild)
 
 
 def spec_of(slot: int, tensor: torch.Tensor) -> TensorSpec:

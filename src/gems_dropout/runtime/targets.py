@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gems_dropout.runtime import language, torch_private, triton_private
-from gems_dropout.runtime.compiling import compile_kernel, parameters_of
+from gems_dropout.runtime import language
+from gems_dropout.runtime.compiling import compile_kernel, driver_parameters
+from gems_dropout.runtime.language import CompiledKernel
 from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.plan import H100, Chip, Drawn, Launch, TensorSpec
+from gems_dropout.runtime.private import torch_private, triton_private
 
 Start = Callable[[Sequence[int]], None]  # takes each slot's address, then the fields of the draw
 
@@ -32,15 +34,17 @@ class DriverCall(NamedTuple):
     patches: list[tuple[int, int]]
 
 
-class Step(NamedTuple):
+class LoadedLaunch(NamedTuple):
     """A launch that is ready to run. It owns its kernel, which Triton unloads when the last owner goes."""
 
     launch: Launch
-    compiled: Any = None
+    compiled: CompiledKernel = None
     driver_call: DriverCall | None = None  # None leaves it to Triton's own launcher.
 
 
-def _filler(part: tuple, as_pointer: Callable[[int, torch.dtype], Any] | None) -> Callable[[Sequence], Any] | None:
+def _filler(
+    part: tuple, as_pointer: Callable[[int, torch.dtype], torch.Tensor] | None
+) -> Callable[[Sequence], tuple] | None:
     """A function that gives `part` with a call's addresses and draw filled in, or None if it has neither."""
     leaves = [(at, item.slot, item.dtype) for at, item in enumerate(part) if type(item) in (TensorSpec, Drawn)]
     tuples = [(at, item) for at, item in enumerate(part) if isinstance(item, tuple) and type(item) is not TensorSpec]
@@ -95,7 +99,9 @@ class Gpu:
     python_min_elements = 2**24
 
     def __init__(self) -> None:
-        self.kernels: dict[tuple, tuple[Any, Any, struct.Struct]] = {}  # by device and variant
+        self.kernels: dict[
+            tuple, tuple[CompiledKernel, triton_private.Handle | None, struct.Struct]
+        ] = {}  # by device and variant
         self._was_seen = False
 
     def serves(self, tensor: torch.Tensor) -> bool:
@@ -137,10 +143,10 @@ class Gpu:
         with torch.cuda.device(device):
             return torch.cuda.is_current_stream_capturing()
 
-    def default_generator(self, device: torch.device) -> Any:
+    def default_generator(self, device: torch.device) -> torch.Generator:
         return torch.cuda.default_generators[device.index]
 
-    def new_generator(self, device: torch.device, seed: int, offset: int) -> Any:
+    def new_generator(self, device: torch.device, seed: int, offset: int) -> torch.Generator:
         generator = torch.Generator(device).manual_seed(seed)
         generator.set_offset(offset)
         return generator
@@ -150,8 +156,8 @@ class Gpu:
             return _empty_each(buffers, device)
         return [torch_private.empty_strided_cuda(shape, strides, dtype) for _, dtype, shape, strides, _, _ in buffers]
 
-    def prepare(self, launch: Launch, device: torch.device) -> Step:
-        variant, values, patches = parameters_of(launch)
+    def load(self, launch: Launch, device: torch.device) -> LoadedLaunch:
+        variant, values, patches = driver_parameters(launch)
         kernel = self.kernels.get((device, variant))
         if kernel is None:
             with torch.cuda.device(device):
@@ -161,14 +167,14 @@ class Gpu:
             kernel = self.kernels.setdefault((device, variant), (compiled, handle, packing))
         compiled, handle, packing = kernel
         if handle is None:
-            return Step(launch, compiled)
+            return LoadedLaunch(launch, compiled)
         function, threads, shared_bytes, trailing = handle
         words = packing.pack(*values) + trailing
-        return Step(launch, compiled, DriverCall(function, launch.grid, threads, shared_bytes, words, patches))
+        return LoadedLaunch(launch, compiled, DriverCall(function, launch.grid, threads, shared_bytes, words, patches))
 
-    def starter(self, step: Step, device: torch.device) -> Start:
-        """Starts the step from Python, on the device's current stream."""
-        fill, run = _filler(step.launch.arguments, None), triton_private.runner(step.compiled, step.launch.grid)
+    def starter(self, loaded: LoadedLaunch, device: torch.device) -> Start:
+        """Starts the kernel from Python, on the device's current stream."""
+        fill, run = _filler(loaded.launch.arguments, None), triton_private.runner(loaded.compiled, loaded.launch.grid)
         index = device.index
         assert fill
 
@@ -261,20 +267,20 @@ class Interpreter:
     def is_capturing(self, device: torch.device) -> bool:
         return False
 
-    def default_generator(self, device: torch.device) -> Any:
+    def default_generator(self, device: torch.device) -> torch.Generator | EmulatedGenerator:
         return self.emulated[-1] if self.emulated else torch.default_generator
 
-    def new_generator(self, device: torch.device, seed: int, offset: int) -> Any:
+    def new_generator(self, device: torch.device, seed: int, offset: int) -> EmulatedGenerator:
         return EmulatedGenerator(seed, offset, self.own_chip(device))
 
     def allocate(self, buffers: Sequence[TensorSpec], device: torch.device) -> list[torch.Tensor]:
         return _empty_each(buffers, device)
 
-    def prepare(self, launch: Launch, device: torch.device) -> Step:
-        return Step(launch)
+    def load(self, launch: Launch, device: torch.device) -> LoadedLaunch:
+        return LoadedLaunch(launch)
 
-    def starter(self, step: Step, device: torch.device) -> Start:
-        launch, fill = step.launch, _filler(step.launch.arguments, _borrowed)
+    def starter(self, loaded: LoadedLaunch, device: torch.device) -> Start:
+        launch, fill = loaded.launch, _filler(loaded.launch.arguments, _borrowed)
         assert fill
 
         def start(values: Sequence[int]) -> None:
@@ -291,6 +297,7 @@ def _choose() -> Gpu | Interpreter:
 
 
 target = _choose()
+AnyGenerator = torch.Generator | EmulatedGenerator
 
 
 @functools.cache

@@ -1,15 +1,14 @@
 """Turns a running index into a memory offset, for any strides."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gems_dropout.runtime.compiling import constant
-from gems_dropout.runtime.language import tl, triton
+from gems_dropout.runtime.language import KernelArgument, tl, triton
 from gems_dropout.tiling.strides import Run
 
 # A tile may reach past the last element, and those indices must not wrap either.
 INT32_LIMIT = 2**31 - 2**26
-Scalar = Any  # an int on the host, which a kernel sees as a tensor
 _INT32, _INT64 = constant(tl.int32), constant(tl.int64)
 
 
@@ -21,8 +20,8 @@ class Divisor(NamedTuple):
     """A divisor with the multiplier and shift that divide any index below 2^31 by it."""
 
     value: int
-    multiplier: Scalar
-    shift: Scalar
+    multiplier: KernelArgument
+    shift: KernelArgument
 
 
 def divisor(value: int) -> Divisor:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from gems_dropout.runtime.plan import Ints
-from gems_dropout.runtime.torch_private import modes_suspended
+from gems_dropout.runtime.private.torch_private import modes_suspended
 
 
 class Run(NamedTuple):

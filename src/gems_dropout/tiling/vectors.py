@@ -5,11 +5,11 @@ the pair `(index, valid)`, as columns, of the vectors that one program handles. 
 spread the wrong one over its threads.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gems_dropout.runtime.compiling import constant
 from gems_dropout.runtime.floats import narrow, widen
-from gems_dropout.runtime.language import tl, triton
+from gems_dropout.runtime.language import Kernel, KernelArgument, tl, triton
 from gems_dropout.tiling.indexing import Steps, common_unit, offset_of, step_constant, steps
 from gems_dropout.tiling.strides import Ints, Run, cdiv, next_power_of_2, runs_of
 
@@ -39,7 +39,7 @@ class Route(NamedTuple):
 
     tile: tl.constexpr  # tile(geometry)
     keep: tl.constexpr  # keep(state, geometry)
-    geometry: Any
+    geometry: KernelArgument
 
 
 class Walk(NamedTuple):
@@ -51,7 +51,7 @@ class Walk(NamedTuple):
     width: int
 
 
-def route(tile: Any, keep: Any, geometry: tuple) -> Route:
+def route(tile: Kernel, keep: Kernel, geometry: tuple) -> Route:
     return Route(constant(tile), constant(keep), geometry)
 
 
@@ -97,7 +97,7 @@ def consecutive_tile(geometry: tl.tuple) -> tuple:
     return span_tile(geometry.vectors)
 
 
-def consecutive_walk(space: Space, keep: Any, geometry: Any) -> Walk:
+def consecutive_walk(space: Space, keep: Kernel, geometry: KernelArgument) -> Walk:
     """Follows the output's memory. `geometry.vectors` deals its vectors out."""
     return Walk(route(consecutive_tile, keep, geometry), (geometry.vectors.programs, 1), space.order, space.width)
 

@@ -5,24 +5,28 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from gems_dropout.backend import reasons
 from gems_dropout.backend.call_log import Recorder
-from gems_dropout.backend.clearance import clearance
+from gems_dropout.backend.compiled.bits import byte_count, write_bits, write_draw
 from gems_dropout.backend.stats import counters
-from gems_dropout.backend.table import OPS
-from gems_dropout.backend.threads import as_stock
-from gems_dropout.ops.packed_mask import byte_count, write_bits, write_draw
-from gems_dropout.rng.stock import draw_fused, draw_noise
-from gems_dropout.runtime.plan import ALIGNMENT, Declined, Plan, TensorSpec, spec_of
-from gems_dropout.runtime.planned import Planned
-from gems_dropout.runtime.prepared import draft_for
-from gems_dropout.runtime.torch_private import hidden_from_dynamo
+from gems_dropout.rng.mask import Mask
+from gems_dropout.rng.stock_stream import draw_fused, draw_noise
+from gems_dropout.runtime import reasons
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.generator import reserve
+from gems_dropout.runtime.plan import ALIGNMENT, Draft, Plan, TensorSpec
+from gems_dropout.runtime.private.torch_private import hidden_from_dynamo
+from gems_dropout.runtime.replayers.callers import as_stock
+from gems_dropout.runtime.replayers.loaded_plan import draft_for
+from gems_dropout.runtime.replayers.planned_function import PlannedFunction
+from gems_dropout.runtime.targets import target
+from gems_dropout.stock.clearance import cleared_revision
+from gems_dropout.stock.table import OPS
 from gems_dropout.tiling.strides import extent
 
 _library = torch.library.Library("gems_dropout", "FRAGMENT")
@@ -35,8 +39,8 @@ class Dropped(NamedTuple):
     op: str
     keep_probability: float
     dtype: torch.dtype
-    shape: Any  # While a graph is built, its sizes may be nodes.
-    strides: Any
+    shape: list  # While a graph is built, its sizes may be nodes.
+    strides: list
     offset: Any  # in elements, from an aligned address
     order: Sequence[int]  # of the dimensions, in the bits
     device: torch.device
@@ -49,51 +53,64 @@ _SCHEMA = (
 )
 
 
-def _decide(kind: str, generator: None, tensor: torch.Tensor, *fields: Any) -> Plan | Declined:
-    """`tensor` is the state for `bits_from`, and otherwise names the device."""
-    name, keep_probability, dtype, shape, strides, offset, order = fields
-    draft, op, live = draft_for(generator, tensor, *fields)[0], OPS[name], counters[name]
-    dropped = TensorSpec(-1, dtype, tuple(shape), tuple(strides), offset * dtype.itemsize % ALIGNMENT)
-    outcome, is_lasting = clearance(op, draft, tensor.device, dropped)
-    if isinstance(outcome, str):
-        return Declined(outcome, is_lasting=is_lasting)
+def _mask(draft: Draft, dropped: Dropped) -> Mask:
+    op, dtype, shape, strides = OPS[dropped.op], dropped.dtype, tuple(dropped.shape), tuple(dropped.strides)
+    like = TensorSpec(-1, dtype, shape, strides, dropped.offset * dtype.itemsize % ALIGNMENT)
+    revision = cleared_revision(op, draft, like)
     if op.noise:
-        mask = draw_noise(draft, dtype, dropped.shape, dropped.strides, keep_probability, is_needed_again=False)
-    else:
-        mask = draw_fused(draft, dropped, keep_probability, outcome)
-    if kind == "bits_from":
-        draft.advance = 0
-        return draft.finish(write_bits(draft, mask.again(spec_of(1, tensor)), dropped.shape, tuple(order)))
-    result = write_draw(draft, mask) if kind == "draw_state" else write_bits(draft, mask, dropped.shape, tuple(order))
-    return draft.finish(result, tallies=((live.triton_calls, 1),), is_lasting=is_lasting)
+        return draw_noise(draft, dtype, shape, strides, dropped.keep_probability, is_needed_again=False)
+    return draw_fused(draft, like, dropped.keep_probability, revision)
 
 
-def _stocks_bits(dropped: Dropped) -> torch.Tensor:
+def _counted(plan: Plan, dropped: Dropped) -> Plan:
+    return plan._replace(tallies=((counters[dropped.op].triton_calls, 1),))
+
+
+def _plan_bits(draft: Draft, dropped: Dropped, on_device: TensorSpec) -> Plan:
+    bits = write_bits(draft, _mask(draft, dropped), tuple(dropped.shape), tuple(dropped.order))
+    return _counted(draft.finish(bits), dropped)
+
+
+def _plan_state(draft: Draft, dropped: Dropped, on_device: TensorSpec) -> Plan:
+    return _counted(draft.finish(write_draw(draft, _mask(draft, dropped))), dropped)
+
+
+def _plan_bits_from(draft: Draft, dropped: Dropped, state: TensorSpec) -> Plan:
+    bits = write_bits(draft, _mask(draft, dropped).again(state), tuple(dropped.shape), tuple(dropped.order))
+    return draft.finish(bits)._replace(advance=0)
+
+
+def _stocks_bits(dropped: Dropped, generator: torch.Generator | None = None) -> torch.Tensor:
     size = dropped.offset + extent(dropped.shape, dropped.strides)
     memory = torch.empty(size, dtype=dropped.dtype, device=dropped.device)
     like = memory.as_strided(dropped.shape, dropped.strides, dropped.offset)
-    if OPS[dropped.op].noise:
-        keep = as_stock(like.bernoulli_, dropped.keep_probability)
+    if OPS[dropped.op].noise or not target.has_stock:
+        keep = torch.empty_like(like).bernoulli_(dropped.keep_probability, generator=generator)
     else:
-        keep = as_stock(torch.native_dropout, like, 1 - dropped.keep_probability, True)[1]
+        keep = as_stock(torch.ops.aten._fused_dropout, like, dropped.keep_probability, generator)[1]
     count = keep.numel()
     flat = F.pad(keep.permute(list(dropped.order)).flatten().to(torch.uint8), (0, 8 * byte_count(count) - count))
     return (flat.view(-1, 8) << torch.arange(8, dtype=torch.uint8, device=flat.device)).sum(1, dtype=torch.uint8)
 
 
-def _refused(kind: str, dropped: Dropped, reason: str) -> torch.Tensor:
-    if reason == reasons.NOTHING_TO_DRAW:
-        return _fake(kind, *dropped)
-    if kind != "draw_bits":
-        raise RuntimeError(f"gems_dropout: a compiled checkpoint cannot draw its mask: {reason}")
-    counters[dropped.op].stock_calls[reason].value += 1
-    return _stocks_bits(dropped)
+def _stocks_state(dropped: Dropped) -> torch.Tensor:
+    _stocks_bits(dropped, trial := torch.Generator(dropped.device))
+    draw = reserve(dropped.device, trial.get_offset() if target.has_stock else 0)
+    return torch.tensor(draw, dtype=torch.uint64).view(torch.int64).to(dropped.device)
 
 
-def _fake(kind: str, *arguments: Any) -> torch.Tensor:
-    dropped = Dropped(*arguments[-len(Dropped._fields) :])
-    size, dtype = (2, torch.int64) if kind == "draw_state" else (byte_count(math.prod(dropped.shape)), torch.uint8)
-    return torch.empty(size, dtype=dtype, device=dropped.device)
+def _stocks_bits_from(dropped: Dropped, state: torch.Tensor) -> torch.Tensor:
+    seed, offset = state.view(torch.uint64).tolist()
+    generator = torch.Generator(dropped.device).manual_seed(seed)
+    return _stocks_bits(dropped, generator.set_offset(offset) if target.has_stock else generator)
+
+
+def _empty_bits(dropped: Dropped, *state: torch.Tensor) -> torch.Tensor:
+    return torch.empty(byte_count(math.prod(dropped.shape)), dtype=torch.uint8, device=dropped.device)
+
+
+def _empty_state(dropped: Dropped) -> torch.Tensor:
+    return torch.empty(2, dtype=torch.int64, device=dropped.device)
 
 
 @functools.cache
@@ -101,26 +118,41 @@ def _on(device: torch.device) -> torch.Tensor:
     return torch.empty(0, device=device)
 
 
-def _define(kind: str, *, is_random: bool) -> Any:
-    planned = Planned(f"gems_dropout::{kind}", functools.partial(_decide, kind), builds=False)
+def _define(name: str, *, plan: Callable[..., Plan], by_stock: Callable, empty: Callable, is_random: bool) -> Callable:
+    """An op that is not random takes a state first. `by_stock` and `empty` take that last."""
+
+    def decide(*arguments: object) -> Plan:
+        draft, (_, tensor, *fields) = draft_for(*arguments)
+        return plan(draft, Dropped(*fields, device=draft.device, site=0), tensor)  # type: ignore[misc]
+
+    planned = PlannedFunction(name, decide, counted=(), builds=False)
+
+    def with_struct(function: Callable, *arguments: Any) -> torch.Tensor:
+        return function(Dropped(*arguments)) if is_random else function(Dropped(*arguments[1:]), arguments[0])
+
+    def fall_back(declined: Declined, dropped: Dropped, *state: torch.Tensor) -> torch.Tensor:
+        if declined.reason == reasons.NOTHING_TO_DRAW:
+            return empty(dropped, *state)
+        counters[dropped.op].stock_calls[declined.reason].value += 1
+        return by_stock(dropped, *state)
 
     @hidden_from_dynamo
     def run(*arguments: Any) -> torch.Tensor:
-        *fields, device, _ = arguments
+        *fields, device, _ = arguments  # All sites share their plans.
         result = planned(None, _on(device), *fields) if is_random else planned(None, *fields)
-        if type(result) is not torch.Tensor:
-            return _refused(kind, Dropped(*arguments[-len(Dropped._fields) :]), result or reasons.NOT_PLAIN)
+        if type(result) is Declined:
+            return with_struct(functools.partial(fall_back, result), *arguments)
         for recorder in recorders if is_random else ():
-            recorder.log(fields[0])
+            recorder.log(Dropped(*arguments).op)
         return result
 
-    schema = f"{kind}({'' if is_random else 'Tensor state, '}{_SCHEMA}) -> Tensor"
+    schema = f"{name}({'' if is_random else 'Tensor state, '}{_SCHEMA}) -> Tensor"
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *[torch.Tag.nondeterministic_seeded] * is_random))
-    _library.impl(kind, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"gems_dropout::{kind}", functools.partial(_fake, kind), lib=_library)
-    return getattr(torch.ops.gems_dropout, kind).default
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gems_dropout::{name}", functools.partial(with_struct, empty), lib=_library)
+    return getattr(torch.ops.gems_dropout, name).default
 
 
-DRAW_BITS = _define("draw_bits", is_random=True)
-DRAW_STATE = _define("draw_state", is_random=True)
-BITS_FROM = _define("bits_from", is_random=False)
+DRAW_BITS = _define("draw_bits", plan=_plan_bits, by_stock=_stocks_bits, empty=_empty_bits, is_random=True)
+DRAW_STATE = _define("draw_state", plan=_plan_state, by_stock=_stocks_state, empty=_empty_state, is_random=True)
+BITS_FROM = _define("bits_from", plan=_plan_bits_from, by_stock=_stocks_bits_from, empty=_empty_bits, is_random=False)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from gems_dropout.runtime import inductor_private, torch_private
+from gems_dropout.runtime.private import inductor_private, torch_private
 
 _SAVED = "gems_dropout saves"
 

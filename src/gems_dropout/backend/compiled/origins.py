@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from gems_dropout.backend.table import OPS
+from gems_dropout.stock.table import OPS
 
 _NOTE = "gems_dropout op"
 _FUNCTIONAL = {

@@ -9,16 +9,16 @@ import torch
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from gems_dropout.backend import selfcheck
 from gems_dropout.backend.compiled import ordering
 from gems_dropout.backend.compiled.draws import BITS_FROM, DRAW_BITS, DRAW_STATE, Dropped
 from gems_dropout.backend.compiled.origins import origin_of
-from gems_dropout.backend.table import OPS
-from gems_dropout.ops.native_dropout import forward_scale
-from gems_dropout.runtime import inductor_private
+from gems_dropout.ops.dropout import forward_scale
 from gems_dropout.runtime.floats import FLOAT_TYPES, arithmetic_type
-from gems_dropout.runtime.native import loading
+from gems_dropout.runtime.private import inductor_private
+from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.runtime.targets import target
+from gems_dropout.stock import selfcheck
+from gems_dropout.stock.table import OPS
 from gems_dropout.tiling.strides import memory_order
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -132,9 +132,7 @@ def _as_dropout(node: Node) -> tuple[str, Any] | None:
 def _is_servable(node: Node, op: str) -> bool:
     like = node.args[0].meta["val"]  # type: ignore[union-attr]
     return (
-        target.serves(like)
-        and like.dtype in FLOAT_TYPES
-        and not selfcheck.has_mismatch(OPS[op], like.device, like.dtype)
+        target.serves(like) and like.dtype in FLOAT_TYPES and not selfcheck.has_failed(OPS[op], like.device, like.dtype)
     )
 
 

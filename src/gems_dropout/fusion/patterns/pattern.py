@@ -1,8 +1,14 @@
-"""What a pattern is."""
+"""What a pattern is. It maps its steps to the arguments of a fused op, and that is all."""
 
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import torch
+
+from gems_dropout.runtime.declining import Declined
+
+Outcome = torch.Tensor | Declined
 
 
 class Bias(enum.Enum):
@@ -16,7 +22,7 @@ class Bias(enum.Enum):
 class Around(NamedTuple):
     """What is known beyond a pattern's own steps."""
 
-    bias: Any = None  # to be treated as `Pattern.bias` says
+    bias: torch.Tensor | None = None  # to be treated as `Pattern.bias` says
     owns_input: bool = False  # No other code sees the input.
     owns_output: bool = False  # Nothing but a Linear gets the output, so nothing will change it in place.
 
@@ -24,7 +30,7 @@ class Around(NamedTuple):
 class Pattern(NamedTuple):
     name: str
     kinds: tuple[type, ...]  # of its steps, in order
-    run: Callable[..., Any]  # run(input, around, *steps) gives what a `fused_kernel` gives.
+    run: Callable[..., Outcome]  # run(input, around, *steps)
     fits: Callable[..., bool] = lambda *steps: True  # is asked when the model is read. What is unknown then is None.
     bias: Bias = Bias.SUMMED
     saves_input: bool = False  # where stock may not, so that changing the input afterwards would be an error

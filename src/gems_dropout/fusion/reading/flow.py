@@ -11,7 +11,7 @@ import torch
 
 from gems_dropout.fusion.reading import source
 from gems_dropout.fusion.reading.lookup import Lookup
-from gems_dropout.fusion.reading.replaying import tree_from_running
+from gems_dropout.fusion.reading.sourceless import tree_from_running
 
 _LEAVES = (ast.Name, ast.Constant, ast.expr_context, ast.operator, ast.unaryop, ast.cmpop, ast.boolop)
 _ARITHMETIC = (

@@ -1,0 +1,39 @@
+"""What the planners of the row kernels share."""
+
+import typing
+
+import torch
+
+from gems_dropout.rng.mask import Mask, RowPattern
+from gems_dropout.runtime.language import tl
+from gems_dropout.runtime.plan import ALIGNMENT, Draft, Ints, TensorSpec
+from gems_dropout.tiling.indexing import index_type
+from gems_dropout.tiling.rows import row_layout
+from gems_dropout.tiling.strides import extent, row_major
+
+Spec = TensorSpec | None
+
+
+def empty_rows(draft: Draft, dtype: torch.dtype, shape: Ints) -> TensorSpec:
+    return draft.empty(dtype, shape, row_major(shape))
+
+
+def row_index_type(mask: Mask, first: TensorSpec, *others: Spec, reach: int = 0) -> tl.constexpr:
+    """`reach` bounds the offsets into tensors of another shape."""
+    strides = {mask.pattern.strides, first.strides, *[each.strides for each in others if each]}
+    return index_type(reach, first.numel + mask.pattern.start + max([extent(first.shape, each) for each in strides]))
+
+
+def row_geometry(mask: Mask, first: TensorSpec, *others: Spec) -> tuple:
+    """The mask's positions, then each tensor's layout."""
+    shape = first.shape
+    if any(other and other.shape != shape for other in others):
+        raise RuntimeError(f"a fused kernel's tensors must all have the shape {tuple(shape)}")
+    positions = typing.cast(RowPattern, mask.pattern).row_positions(shape, ALIGNMENT // first.dtype.itemsize)
+    return positions, *[each and row_layout(shape, each.strides) for each in (first, *others)]
+
+
+def check_sizes(size: int, *parameters: Spec) -> None:
+    for each in parameters:
+        if each and each.numel != size:
+            raise RuntimeError(f"a fused kernel needs {size} values, but got a tensor of shape {tuple(each.shape)}")

@@ -1,0 +1,79 @@
+"""Plans the op's kernels."""
+
+import typing
+
+from gems_dropout.ops.common.column_sums import sum_columns
+from gems_dropout.ops.common.rowwise import Spec, check_sizes, empty_rows, row_geometry, row_index_type
+from gems_dropout.ops.fused.fused_dropout.formulas import FusedDropoutBackward, FusedDropoutCall
+from gems_dropout.ops.fused.fused_dropout.kernels import fused_dropout_backward_kernel, fused_dropout_kernel
+from gems_dropout.rng.mask import Mask, State
+from gems_dropout.rng.stock_stream import StockPattern
+from gems_dropout.runtime.compiling import constant
+from gems_dropout.runtime.floats import arithmetic_type
+from gems_dropout.runtime.plan import ALIGNMENT, Draft, Ints, Launch, TensorSpec
+from gems_dropout.tiling.rows import Rows, as_rows, split_rows, whole_row
+from gems_dropout.tiling.strides import memory_order
+from gems_dropout.tiling.vectors import PROGRAM_THREADS
+
+VECTORS_PER_THREAD = 2
+SUMMING_PROGRAMS = 32  # per multiprocessor, where they sum the bias's gradient
+
+
+def _split(draft: Draft, mask: Mask, first: TensorSpec, second: Spec, programs: int = 0) -> Rows:
+    width, vector, interpreted = first.shape[-1], ALIGNMENT // first.dtype.itemsize, draft.chip.interpreted
+    widest = min(whole_row(width), vector * PROGRAM_THREADS)
+    choices = [widest] if interpreted else [widest, max(widest // 2, 4), max(widest // 4, 4)]
+    return split_rows(
+        first.shape,
+        columns=min(choices, key=lambda columns: -width % columns),  # the fewest wasted lanes
+        tile_size=VECTORS_PER_THREAD * vector * PROGRAM_THREADS,
+        index_type=row_index_type(mask, first, second),
+        programs=programs,
+        interpreted=interpreted,
+    )
+
+
+def _in_order(
+    order: Ints, mask: Mask, first: TensorSpec, second: Spec, *, keeps_columns: bool = False
+) -> tuple[Mask, TensorSpec, Spec]:
+    """Stock's mask and the tensors as the kernels must see them to write a result whose dimensions lie in `order`."""
+    pattern = typing.cast(StockPattern, mask.pattern)
+    all_strides = pattern.strides, first.strides, (second or first).strides
+    shape, (of_mask, of_first, of_second) = as_rows(first.shape, all_strides, order, keeps_columns=keeps_columns)
+    return (
+        mask._replace(pattern=pattern._replace(strides=of_mask)),
+        first._replace(shape=shape, strides=of_first),
+        second and second._replace(shape=shape, strides=of_second),
+    )
+
+
+def forward(draft: Draft, mask: Mask, call: FusedDropoutCall[TensorSpec], output: TensorSpec) -> None:
+    input, residual, bias = call.input, call.residual, None if call.input_has_bias else call.bias
+    check_sizes(input.shape[-1], bias)
+    if call.output_strides:
+        mask, input, residual = _in_order(memory_order(call.output_strides), mask, input, residual)
+    geometry, rows = row_geometry(mask, input, residual), _split(draft, mask, input, residual)
+    arguments = (output, input, bias, residual, mask.state, mask.scale, rows, *geometry, constant(call.activation))
+    # Without an activation, unfused products make the result equal the plain operations' bit for bit.
+    draft.launches.append(Launch(fused_dropout_kernel, rows.grid, arguments, fuse_products=bool(call.activation)))
+
+
+def backward(
+    draft: Draft, mask: Mask, call: FusedDropoutBackward[TensorSpec], grad_input: Spec, grad_bias: Spec
+) -> None:
+    if not grad_input:
+        return
+    grad, input, bias = call.grad, call.input, None if call.input_has_bias else call.bias
+    check_sizes(grad.shape[-1], bias)
+    if call.input_is_output:
+        mask = mask._replace(state=State())
+    if call.order:
+        mask, grad, input = _in_order(call.order, mask, grad, input, keeps_columns=call.sum_columns)
+    geometry, activation = row_geometry(mask, grad, input), constant(call.activation)
+    rows = _split(draft, mask, grad, input, SUMMING_PROGRAMS * draft.chip.multiprocessors if grad_bias else 0)
+    sums = grad_bias and empty_rows(draft, arithmetic_type(grad.dtype), (1, rows.groups, grad.shape[-1]))
+    arguments = (grad_input, sums, grad, input, bias, mask.state, mask.scale, rows, *geometry, activation)
+    launch = Launch(fused_dropout_backward_kernel, rows.grid, arguments, fuse_products=bool(call.activation))
+    draft.launches.append(launch)
+    if sums:
+        sum_columns(draft, sums, [grad_bias])

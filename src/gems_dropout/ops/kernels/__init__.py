@@ -1,1 +1,0 @@
-"""The Triton kernels, each of which reads as its formula. The planners beside this folder launch them."""

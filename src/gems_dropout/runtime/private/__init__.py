@@ -1,0 +1,1 @@
+"""Every use of another library's private names, a file for each library."""

@@ -1,0 +1,1 @@
+"""Runs plans, from C++ or from Python. Neither replayer knows an op."""

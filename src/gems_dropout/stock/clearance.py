@@ -1,0 +1,27 @@
+"""Whether stock's mask can be drawn for a tensor here and now."""
+
+from gems_dropout.ops.common.launching import check_circumstances
+from gems_dropout.rng.stock_stream import Revision, vector_width
+from gems_dropout.runtime import reasons
+from gems_dropout.runtime.checkpoints import in_checkpoint
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.plan import Draft, TensorSpec
+from gems_dropout.runtime.targets import target
+from gems_dropout.stock import selfcheck
+from gems_dropout.stock.probes import Kind
+from gems_dropout.stock.recomputation import will_be_served_alike
+from gems_dropout.stock.table import AtenOp, Family
+
+
+def cleared_revision(op: AtenOp, draft: Draft, input: TensorSpec) -> Revision:
+    """That of the running PyTorch, unless the call is declined."""
+    if not input.numel:
+        raise Declined(reasons.NOTHING_TO_DRAW)
+    check_circumstances(draft)
+    kind = Kind(op, draft.device, input.dtype, vector_width(input) if op.has_widths else 1)
+    revision = selfcheck.revision_of(kind, may_probe=not draft.is_captured)
+    if not target.has_stock and op.family is not Family.READS_MASK and in_checkpoint():
+        draft.is_lasting = False
+        if not will_be_served_alike():
+            raise Declined(reasons.CHECKPOINT, is_lasting=False)
+    return revision

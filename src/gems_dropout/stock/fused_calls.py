@@ -1,0 +1,64 @@
+"""A fused op on stock's mask, which is what `fuse` calls."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from gems_dropout.ops.common.redrawing import Redrawing
+from gems_dropout.ops.fused.description import BackwardCall, Drop, ForwardCall, FusedOp, Results, results_by_formula
+from gems_dropout.ops.fused.planning import plan_fused
+from gems_dropout.rng.mask import Mask
+from gems_dropout.rng.stock_stream import draw_fused
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.floats import FLOAT_TYPES
+from gems_dropout.runtime.plan import Draft, Draw, Plan, TensorSpec
+from gems_dropout.runtime.replayers.loaded_plan import draft_for
+from gems_dropout.runtime.replayers.planned_function import PlannedFunction
+from gems_dropout.stock.clearance import cleared_revision
+from gems_dropout.stock.table import OPS
+from gems_dropout.tiling.strides import preserved_strides
+
+
+class StandingIn(NamedTuple):
+    """A call, and the tensor that stock would have dropped. Its dtype and layout decide the mask."""
+
+    call: ForwardCall
+    dropped: TensorSpec
+
+
+class _StocksDraw:
+    def __init__(self, dropped: TensorSpec, p: float) -> None:
+        self._dropped, self._p = dropped, p
+        self._redraw: Redrawing | None = None
+
+    def draw(self, draft: Draft, *, is_needed_again: bool) -> Mask:
+        dropped, revision = self._dropped, cleared_revision(OPS["dropout"], draft, self._dropped)
+        mask = draw_fused(draft, dropped, 1 - self._p, revision, is_needed_again=is_needed_again)
+        self._device = draft.device
+        if is_needed_again:
+            self._redraw = Redrawing(mask, dropped.shape, preserved_strides(dropped.shape, dropped.strides))
+        return mask._replace(scale=1 / (1 - self._p))
+
+    def backward(self, call: BackwardCall, draw: Draw, *held: torch.Tensor) -> Results[torch.Tensor]:
+        keep = self._redraw(draw, self._device, *held) if self._redraw else None
+        return results_by_formula(call, Drop(keep, 1 / (1 - self._p)))
+
+
+def on_stocks_mask(name: str, op: FusedOp, operands: type) -> Callable[..., torch.Tensor | Declined]:
+    """A function of p and the fields of `operands`, a struct whose `as_call(device)` gives a `StandingIn`."""
+
+    def decide(generator: None, p: float, *fields: object) -> Plan:
+        input, *others = tensors = [each for each in fields if isinstance(each, torch.Tensor)]
+        if any(each.dtype not in FLOAT_TYPES for each in tensors) or not input.dim():
+            raise Declined("its tensors are not of a floating-point dtype, or have no rows")
+        if any(each.device != input.device for each in others):
+            raise Declined("its tensors are on several devices")
+        draft, (_, _, *specs) = draft_for(generator, p, *fields)
+        call, dropped = operands(*specs).as_call(draft.device)
+        # Both passes of a reentrant checkpoint have to round alike.
+        return plan_fused(op, draft, call, _StocksDraw(dropped, p), always_alike=True)
+
+    # The fusion report shows why a call was declined.
+    return functools.partial(PlannedFunction(f"fused {name}", decide, counted=()), None)

@@ -1,0 +1,115 @@
+"""The private names of PyTorch and Triton are there, and their absence would do no harm."""
+
+import pytest
+import torch
+import triton
+from torch.utils.checkpoint import checkpoint
+
+from gems_dropout.explicit.partitioner import always_save_keys
+from gems_dropout.runtime.private import inductor_private, torch_private, triton_private
+from helpers import leaf, output_of, values
+
+
+def test_this_pytorch_has_every_name():
+    assert [name for name in torch_private.missing if torch.cuda._is_compiled() or "_cuda_" not in name] == []
+    assert torch_private.CAN_INSPECT_CALLS
+
+
+def test_this_inductor_has_every_name():
+    assert inductor_private.missing_names() == []
+
+
+def test_a_storages_owners_are_counted():
+    tensor = values(8)
+    storage, view = tensor.untyped_storage(), tensor[1:]
+    assert not torch_private.has_one_tensor(storage)
+    del view
+    assert torch_private.has_one_tensor(storage)
+
+
+def test_without_a_name_the_backend_hands_back_and_the_explicit_door_works():
+    program = """
+import torch
+del torch._C._autograd._get_creation_meta
+import gems_dropout
+x = torch.ones(32, device=gems_dropout.device, requires_grad=True)
+def results():
+    torch.manual_seed(1)
+    y = torch.dropout(x, 0.5, True)
+    return torch.stack([y, *torch.autograd.grad(y.sum(), x)])
+expected = results()
+with gems_dropout.use_gems(min_elements=0), gems_dropout.recompute_outputs():
+    print(torch.equal(results(), expected), gems_dropout.stats()["dropout"].triton_calls)
+gems_dropout.functional.dropout(x, key=0).sum().backward()
+print(*[int(value) // 2 for value in x.grad], sep="")
+"""
+    assert output_of("-c", program) == "True 0\n01111010000010101111001011101010\n"
+
+
+def test_without_tritons_names_a_launch_takes_the_public_route():
+    calls = []
+    compiled = {(1, 1, 1): None, (3, 2, 1): lambda *arguments, stream: calls.append((arguments, stream))}
+    assert triton_private.load(compiled, 2) is None
+    triton_private.runner(compiled, (3, 2))(9, ("a", "b"))
+    assert calls == [(("a", "b"), 9)]
+
+
+@pytest.mark.parametrize("how", ["chained", "assigned"])
+def test_a_launch_hook_trips_a_wire(how):
+    def is_tripped():
+        return any(len(container) != size for container, size in wires)
+
+    wires, knobs = triton_private.hook_tripwires(), triton.knobs.runtime
+    assert not is_tripped() and not triton_private.launches_are_hooked()
+    with knobs.scope():
+        if how == "assigned":
+            knobs.launch_exit_hook = print
+        else:
+            knobs.launch_exit_hook.add(print)
+        assert is_tripped() and triton_private.launches_are_hooked()
+        if how == "chained":
+            knobs.launch_exit_hook.remove(print)
+
+
+def test_a_checkpoint_shows_its_frame():
+    seen = []
+    output = checkpoint(
+        lambda x: seen.append(torch_private.checkpoint_frame()) or x.sin(), leaf(8), use_reentrant=False
+    )
+    output.sum().backward()
+    assert seen == [(seen[0][0], False), (seen[0][0], True)] and callable(seen[0][0].recompute_fn)
+    assert torch_private.checkpoint_frame() == (None, False)
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_each_kind_of_hook_shows(kind):
+    module, everywhere = torch.nn.Tanh(), torch.nn.modules.module
+    for register in getattr(module, f"register_{kind}_hook"), getattr(everywhere, f"register_module_{kind}_hook"):
+        assert torch_private.is_only_forward(module)
+        with register(print):
+            assert not torch_private.is_only_forward(module)
+    module.compile()
+    assert not torch_private.is_only_forward(module) and hasattr(module, torch_private.REPLICATE)
+
+
+def test_function_modes_show_except_the_default_device():
+    with torch.device("cpu"):
+        assert not torch_private.has_function_mode()
+        with torch.overrides.BaseTorchFunctionMode():
+            assert torch_private.has_function_mode()
+
+
+def test_ops_that_save_their_result_are_known():
+    input = leaf(8)
+    assert [torch_private.producer_saves(each) for each in (input.softmax(0), input.relu(), input + 1, input)] == [
+        1,
+        1,
+        0,
+        0,
+    ]
+
+
+def test_without_the_partitioners_function_a_warning_names_the_risk(monkeypatch):
+    monkeypatch.delattr("torch._functorch.partitioners.choose_saved_values_set")
+    with pytest.warns(RuntimeWarning, match="activation_memory_budget"):
+        always_save_keys.__wrapped__()

@@ -1,0 +1,239 @@
+"""Compiles every kernel, on every walk, for a GPU that need not be present: `compile_kernels.py sm_90 [--quick]`.
+
+It makes an H100's plans for untouched CPU memory, compiles their launches, and prints a JSON line for each. It must
+run without TRITON_INTERPRET, and with GEMS_DROPOUT_NATIVE=0.
+"""
+
+import itertools
+import json
+import re
+import sys
+import warnings
+
+import torch
+from triton.backends.compiler import GPUTarget
+
+from gems_dropout import functional, fuse, ops
+from gems_dropout.backend.compiled.bits import write_bits, write_draw
+from gems_dropout.explicit.portable_dropout import PortableDropout
+from gems_dropout.ops.common import launching
+from gems_dropout.ops.common.elementwise import empty_like
+from gems_dropout.ops.common.redrawing import Keeps, Serving
+from gems_dropout.ops.fused.dropout_linear.kernels import dropout_linear_kernel
+from gems_dropout.ops.fused.fused_dropout.activations import ACTIVATIONS
+from gems_dropout.recompute.fingerprints import Auditor
+from gems_dropout.rng.keys import ToBeDrawn
+from gems_dropout.rng.stock_stream import Revision, draw_fused
+from gems_dropout.runtime import generator
+from gems_dropout.runtime.compiling import compile_kernel, driver_parameters
+from gems_dropout.runtime.plan import H100, Draft, spec_of
+from gems_dropout.runtime.replayers import python_replayer
+from gems_dropout.runtime.replayers.loaded_plan import LoadedPlan
+from gems_dropout.runtime.replayers.planned_function import forget_plans
+from gems_dropout.runtime.targets import Interpreter, target
+from gems_dropout.stock import selfcheck
+from gems_dropout.stock.probes import kinds_of
+from gems_dropout.stock.table import OPS
+from gems_dropout.tiling.vectors import Route
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def maps(size=16, dtype=torch.bfloat16):
+    return empty(64, 256, size, size, dtype=dtype)
+
+
+def channels_last():
+    return empty(64, 16, 16, 256).permute(0, 3, 1, 2)
+
+
+def with_backward(function, *tensors):
+    output = function(*[tensor.requires_grad_() for tensor in tensors])
+    torch.autograd.grad(output, tensors, torch.empty_like(output))
+
+
+def fused(activation, width=4096, dtype=torch.bfloat16):
+    def function(input, bias, residual):
+        return functional.fused_dropout(input, 0.1, bias=bias, activation=activation, residual=residual)
+
+    with_backward(function, empty(2048, width, dtype=dtype), empty(width, dtype=dtype), empty(2048, width, dtype=dtype))
+
+
+def norm(kind, width=4096, dtype=torch.bfloat16):
+    def function(input, residual, weight, bias):
+        return functional.dropout_add_norm(input, residual, weight, bias, 0.1, norm=kind)
+
+    with_backward(function, *[empty(*shape, dtype=dtype) for shape in [(2048, width)] * 2 + [(width,)] * 2])
+
+
+def linear(rank=16, dtype=torch.bfloat16, weight_dtype=torch.float32):
+    tensors = empty(2048, 4096, dtype=dtype), empty(rank, 4096, dtype=weight_dtype), empty(rank, dtype=weight_dtype)
+    with_backward(lambda *tensors: functional.dropout_linear(*tensors, 0.1), *tensors)
+
+
+def linear_in_tf32():
+    torch.set_float32_matmul_precision("high")
+    linear(dtype=torch.float32)
+    torch.set_float32_matmul_precision("highest")
+
+
+class Block(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(width, 2 * width), torch.nn.Linear(2 * width, width)
+        self.dropout, self.norm, self.head = torch.nn.Dropout(0.1), torch.nn.LayerNorm(width), torch.nn.Linear(width, 8)
+
+    def forward(self, x):
+        x = self.norm(x + self.dropout(self.down(self.dropout(self.up(x).relu()))))
+        return self.head(self.dropout(x + self.dropout(x)))
+
+
+def fused_block(width, dtype):
+    """The row kernels on stock's stream."""
+    selfcheck.verdicts.update(dict.fromkeys(kinds_of(OPS["dropout"], torch.device("cpu")), Revision.BLOCK_PER_VISIT))
+    with_backward(fuse(Block(width).to(dtype)), empty(64, width, dtype=dtype))
+
+
+def planned(planner, *, is_captured):
+    """For plans that only a backend or a GPU's generator would ask for."""
+    input = maps().requires_grad_()
+    prepared = LoadedPlan(
+        planner(Draft(H100, input.device, 1, is_captured=is_captured), spec_of(0, input)), input.device
+    )
+    (output,) = python_replayer.run(prepared, [input])
+    if output.requires_grad:
+        output.backward(torch.empty_like(output))
+
+
+def served(name, keeps, *, is_captured=False):
+    serving = Serving(Revision.BLOCK_PER_VISIT, keeps)
+    planned(lambda draft, input: OPS[name].plan(draft, serving, input, 0.1, True), is_captured=is_captured)
+
+
+def packed_bits(like):
+    draft = Draft(H100, like.device, 1)
+    mask = draw_fused(draft, spec_of(0, like), 0.9, Revision.BLOCK_PER_VISIT)
+    write_bits(draft, mask.again(write_draw(draft, mask)), tuple(like.shape), tuple(range(like.dim())))
+    LoadedPlan(draft.finish(), like.device)
+
+
+def with_drawn_key(*, is_captured):
+    def plan(draft, input):
+        dropout, output = PortableDropout(0.1, "inverted", input.strides, 0), empty_like(draft, input)
+        dropout.launch(draft, output, input, ToBeDrawn(in_kernel=True), is_needed_again=True)
+        return draft.finish(output)
+
+    planned(plan, is_captured=is_captured)
+
+
+def fingerprints():
+    for each in (maps(), maps(dtype=torch.float64)[..., :3]):
+        Auditor().fingerprint(each)
+
+
+# On these, every access to the tensors must be 16 bytes wide.
+FAST = {
+    "dropout": lambda: served("dropout", Keeps.DRAW),
+    "in a graph": lambda: served("dropout", Keeps.DRAW, is_captured=True),
+    "in a checkpoint": lambda: served("alpha_dropout", Keeps.STOCKS_TENSOR),
+    "drawn key": lambda: with_drawn_key(is_captured=False),
+    "drawn key in a graph": lambda: with_drawn_key(is_captured=True),
+    "native": lambda: ops.dropout(maps(), 0.1),
+    "native fp32": lambda: ops.dropout(maps(dtype=torch.float32), 0.1),
+    "native backward": lambda: ops.native_dropout_backward(maps(), maps(dtype=torch.bool), 1.1),
+    "column slice": lambda: ops.dropout(empty(1024, 12288)[:, :4096], 0.1),
+    "in place": lambda: ops.dropout_(maps(), 0.1),
+    "alpha": lambda: ops.alpha_dropout(maps(dtype=torch.float16), 0.1),
+    "feature": lambda: ops.feature_dropout(maps(), 0.1),
+    "feature channels-last": lambda: ops.feature_dropout(channels_last(), 0.1),
+    "feature 7 x 7": lambda: ops.feature_dropout(maps(7), 0.1),
+    "portable": lambda: functional.dropout(maps(), 0.1),
+    "portable channels-last": lambda: functional.dropout(channels_last(), 0.1, key=1),
+    "drop_path": lambda: functional.drop_path(maps(), 0.1),
+    "bias and residual": lambda: fused(None),
+    "gelu": lambda: fused("gelu"),
+    "layer norm": lambda: norm("layer"),
+    "linear": linear,
+    "fused block": lambda: fused_block(256, torch.bfloat16),
+}
+OTHERS = {
+    "fp64": lambda: ops.alpha_dropout(maps(dtype=torch.float64), 0.1),
+    "odd length": lambda: ops.dropout(empty(100001), 0.1),
+    "misaligned": lambda: ops.dropout_(empty(100001)[1:], 0.1),
+    "64-bit indices": lambda: ops.dropout(empty(2**16, 2**15 + 8)[:, : 2**15], 0.1),
+    "portable odd length": lambda: functional.dropout(empty(100001), 0.1),
+    "portable transposed": lambda: functional.dropout(empty(65, 33).T, 0.1),
+    "keep_mask": lambda: functional.keep_mask((64, 64), 0.1, 1),
+    "exact gelu": lambda: fused("gelu", 1001, torch.float64),
+    "frozen weight": lambda: with_backward(
+        lambda bias: functional.dropout_add_norm(empty(8, 64), None, empty(64), bias), empty(64)
+    ),
+    "fused in eval": lambda: functional.fused_dropout(empty(8, 64), 0.1, False, residual=empty(8, 64)),
+    "norm in eval": lambda: functional.dropout_add_norm(empty(8, 64), empty(8, 64), empty(64), training=False),
+    "rank 128": lambda: linear(128, torch.float16, torch.float16),
+    "fp32 linear": lambda: linear(3, torch.float32),
+    "tf32 linear": linear_in_tf32,
+    "fp64 linear": lambda: linear(40, torch.float64, torch.float64),
+    "odd fused block": lambda: fused_block(33, torch.float32),
+    "bits": lambda: [packed_bits(each) for each in (maps(), maps(dtype=torch.float32), maps()[..., :8], empty(101))],
+    "fingerprints": fingerprints,
+    "idle quarter": lambda: norm("rms", 2560),
+    "fp16 norm": lambda: norm("layer", 768, torch.float16),
+    "rms norm": lambda: norm("rms", 101, torch.float64),
+    **{name: lambda name=name: fused(name, dtype=torch.float32) for name in ACTIVATIONS if name != "gelu"},
+}
+# These are slow, and add no kernel, dtype or kind of product to the rest.
+SLOW = {"rms norm", "frozen weight", "idle quarter", "fp16 norm", *ACTIVATIONS} - {"gelu"}
+
+
+def parameters_agree(launch, ptx):
+    """Whether the words that a replayer hands to the driver are those that the kernel declares."""
+    _, values, patches = driver_parameters(launch)
+    filled = {at for at, _ in patches}
+
+    def kind(at, value):
+        is_narrow = type(value) is int and value < 2**31 and at not in filled
+        return "f64" if isinstance(value, float) else "u32" if is_narrow else "u64"
+
+    declared = re.findall(r"\.param \.(\w+)", ptx.partition(".entry")[2].partition(")")[0])
+    return declared == [*itertools.starmap(kind, enumerate(values)), "u64", "u64"]
+
+
+def describe(case, launch, compiled):
+    functions = [launch.kernel, *[each.keep.value for each in launch.arguments if isinstance(each, Route)]]
+    functions += [each.keep.value for each in launch.arguments if hasattr(each, "group")]
+    names = [f"{each.fn.__module__}.{each.fn.__name__}" for each in functions]
+    stores = re.findall(r"st\.global\S*", compiled.asm.get("ptx", ""))
+    loads = re.findall(r"ld\.global\S*|cp\.async\.cg\S*", compiled.asm.get("ptx", ""))
+    wide = [any(".v4.b32" in each or "cp.async" in each for each in accesses) for accesses in (loads, stores)]
+    if launch.kernel is dropout_linear_kernel:
+        wide.pop()  # It stores only its narrow output.
+    agree = "ptx" not in compiled.asm or parameters_agree(launch, compiled.asm["ptx"])
+    return {"case": case, "functions": names, "bytes": len(compiled.kernel), "wide": all(wide), "agree": agree}
+
+
+def compile_all(gpu, cases, report):
+    target.serves, target.chip, target.is_capturing = lambda tensor: True, lambda device: H100, lambda device: False
+    target.starter = lambda step, device: lambda values: None
+    target.allocate = Interpreter().allocate
+    target.default_generator = lambda device: torch.default_generator
+    generator.PYTHON_TAKES_TWO_STEPS = False
+    launching._revisions[torch.device("cpu")] = Revision.BLOCK_PER_VISIT
+    warnings.filterwarnings("error", "gems_dropout: a kernel")
+    for case, run in cases.items():
+        target.load = lambda launch, _, case=case: report(case, launch, compile_kernel(launch, TARGETS[gpu]))
+        forget_plans()
+        run()
+
+
+if __name__ == "__main__":
+    chosen = {name: run for name, run in (FAST | OTHERS).items() if "--quick" not in sys.argv or name not in SLOW}
+    compile_all(sys.argv[1], chosen, lambda *compiled: print(json.dumps(describe(*compiled)), flush=True))
