@@ -15,7 +15,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
-pytest.register_assert_rewrite("accuracy", "contracts", "fusing", "helpers")
+pytest.register_assert_rewrite("accuracy", "compiled_runs", "contracts", "fusing", "helpers")
 
 import gems_dropout  # noqa: E402
 from gems_dropout.runtime import generator  # noqa: E402

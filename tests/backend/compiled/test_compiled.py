@@ -1,6 +1,5 @@
 """`compiled=True`, through real Inductor. The reference is stock on a GPU, and else the eager backend."""
 
-import contextlib
 import copy
 import functools
 import operator
@@ -20,6 +19,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import gems_dropout
 import reference
+from compiled_runs import assert_like_eager, compiled_on
 from fusing import seeded, stock
 from gems_dropout.backend.compiled import inductor_hook, ordering
 from gems_dropout.backend.compiled.draws import BITS_FROM, DRAW_BITS, DRAW_STATE
@@ -49,35 +49,6 @@ from helpers import (
 
 pytestmark = pytest.mark.usefixtures("compiler")
 once = pytest.mark.once  # Compiling takes seconds, and only the draw depends on the replayer.
-
-
-def outcome(function, *inputs, context, parameters=(), emulated=True):
-    """The results, their gradients, and the generators' states."""
-    torch.manual_seed(4)
-    with generator_at(4) if emulated else contextlib.nullcontext() as generator:
-        with context():
-            outputs = function(*inputs)
-        outputs = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
-        leaves = [each for each in (*inputs, *parameters) if each.requires_grad]
-        loss = sum((each * values(*each.shape, seed=at)).sum() for at, each in enumerate(outputs))
-        grads = torch.autograd.grad(loss, leaves) if leaves else ()
-        return outputs, grads, (rng_state(), generator and generator.get_offset())
-
-
-def compiled_on():
-    return gems_dropout.use_gems(compiled=True)
-
-
-def assert_like_eager(function, *inputs, compiled=None, tolerance=1e-4, **options):
-    """Gives the number of calls that were served in compiled code, by op."""
-    compiled = torch.compile(function, fullgraph=True) if compiled is None else compiled
-    expected = outcome(function, *inputs, context=stock, **options)
-    gems_dropout.reset_stats()
-    actual = outcome(compiled, *inputs, context=compiled_on, **options)
-    assert_same(actual[2], expected[2])
-    torch.testing.assert_close(actual[:2], expected[:2], rtol=tolerance, atol=tolerance)
-    assert [each.stride() for each in actual[0]] == [each.stride() for each in expected[0]]
-    return {name: op.triton_calls for name, op in gems_dropout.stats().items() if op.triton_calls}
 
 
 @hypothesis.given(shapes(), st.sampled_from(DTYPES), probabilities, st.booleans(), st.data())
@@ -176,6 +147,17 @@ def test_draws_keep_the_programs_order(needs_grad):
 
     inputs = [values(*shape).requires_grad_(needs_grad) for shape in ((6, 8), (8, 8))]
     assert assert_like_eager(branches, *inputs, emulated=False) == {"dropout": 5}
+
+
+@once
+@pytest.mark.parametrize("needs_grad", [True, False])
+def test_a_draw_whose_result_is_unused_still_moves_the_generator(needs_grad):
+    def wasteful(x):
+        F.dropout(x * 2), F.dropout1d(x), torch.rand_like(x)
+        return F.dropout(x + torch.ones_like(F.dropout(x)))
+
+    counts = assert_like_eager(wasteful, values(6, 8).requires_grad_(needs_grad), emulated=False)
+    assert counts == {"dropout": 3, "feature_dropout": 1}
 
 
 def encoder(layers=3):

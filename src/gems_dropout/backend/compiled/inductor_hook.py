@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from gems_dropout.backend.compiled import ordering
+from gems_dropout.backend.compiled.layouts import keep_eagers_layouts
 from gems_dropout.backend.compiled.origins import note_origins
 from gems_dropout.backend.compiled.unpacking import replace_dropouts
 from gems_dropout.runtime.plan import ALIGNMENT
@@ -33,11 +34,12 @@ def _settings_for(graph_module: torch.fx.GraphModule, inputs: list, settings: di
     if not served:
         return settings
     note_origins(graph_module)
+    keep_eagers_layouts(graph_module)
     # Inductor's caches do not tell inputs apart by their alignment, on which a mask depends.
     offsets = [
         each.storage_offset() for each in inputs if isinstance(each, torch.Tensor) and each.layout == torch.strided
     ]
-    alignments = [offset % ALIGNMENT if type(offset) is int else None for offset in offsets]
+    alignments = [inductor_private.typical_size(offset) % ALIGNMENT for offset in offsets]
     key = repr((source_digest(), sorted(served), target.device_type, loading.module is None, alignments))
     passes: dict[str, Any] = {
         "joint_custom_pre_pass": functools.partial(replace_dropouts, served),

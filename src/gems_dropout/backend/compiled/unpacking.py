@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from gems_dropout.backend.compiled import ordering
 from gems_dropout.backend.compiled.draws import BITS_FROM, DRAW_BITS, DRAW_STATE, Dropped
+from gems_dropout.backend.compiled.layouts import plain_offset
 from gems_dropout.backend.compiled.origins import origin_of
 from gems_dropout.ops.dropout import forward_scale
 from gems_dropout.runtime.floats import FLOAT_TYPES, arithmetic_type
@@ -73,16 +74,27 @@ def _unpack(build: _Builder, bits: Node, dropped: Dropped) -> Node:
     return call(aten.permute.default, keep, [order.index(dim) for dim in range(len(order))])
 
 
+def _offset(build: _Builder) -> int | Node:
+    """Inductor forgets the offsets of a graph's inputs, so it is not asked for one that builds on those."""
+    like = build.input.meta["val"]
+    values = [each.meta.get("val") for each in build.input.graph.find_nodes(op="placeholder")]
+    inputs = [each for each in values if isinstance(each, torch.Tensor) and each.layout == torch.strided]
+    offsets = [each.storage_offset() for each in inputs if each.untyped_storage() is like.untyped_storage()]
+    is_forgotten = any(type(offset) is not int or offset for offset in offsets)
+    if type(offset := like.storage_offset()) is int or (is_forgotten and not inductor_private.depends_on_data(offset)):
+        return plain_offset(like)
+    return build.call(aten.sym_storage_offset.default, build.input)
+
+
 def _mask(build: _Builder, op: str, keep_probability: float, result: torch.Tensor, site: int) -> Node:
     like = build.input.meta["val"]
-    offset = like.storage_offset()
     dropped = Dropped(
         op=op,
         keep_probability=keep_probability,
         dtype=like.dtype,
         shape=build.sizes(aten.sym_size.int, like.shape),
         strides=build.sizes(aten.sym_stride.int, like.stride()),
-        offset=offset if type(offset) is int else build.call(aten.sym_storage_offset.default, build.input),
+        offset=_offset(build),
         order=list(memory_order(list(map(inductor_private.typical_size, result.stride())))),
         device=like.device,
         site=site,

@@ -1,4 +1,4 @@
-"""Every use of a private name of Inductor. Importing this does not import that, which takes seconds."""
+"""Every use of a private name of Inductor and Dynamo. Importing this imports neither, which takes seconds."""
 
 import copy
 import functools
@@ -18,12 +18,16 @@ _NAMES = {
     "saving draw": "torch._prims.rng_prims:run_and_save_rng_state",
     "unchecked index": "torch:ops.aten._unsafe_index.Tensor",
     "fake mode": "torch._guards:detect_fake_mode",
+    "fake tensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "install guard": "torch._dynamo.guards:install_guard",
+    "guard manager": "torch._dynamo.guards:GuardBuilder.get_guard_manager",
 }
 _SETTINGS = ("fallback_random", "reorder_for_locality", "joint_custom_pre_pass", "post_grad_custom_post_pass")
 # These describe one node's value, and are not handed on.
 _OWN_NOTES = ("val", "tensor_meta", "eager_input_vals", "unbacked_bindings", "example_value")
 
 
+@functools.cache
 def _get(name: str) -> Any:
     return pkgutil.resolve_name(_NAMES[name])
 
@@ -71,7 +75,6 @@ def with_pass(setting: str, options: dict[str, Any], ours: Callable[[torch.fx.Gr
     return [*earlier, Pass()] if takes_lists else Pass()
 
 
-@functools.cache
 def draw_and_save_state() -> Any:
     """The op that a checkpoint wraps a random op in."""
     return _get("saving draw")
@@ -96,6 +99,30 @@ def add_node(before: Node, op: Any, arguments: tuple, keywords: dict[str, Any]) 
     return node
 
 
+def eager_value(node: Node) -> torch.Tensor | None:
+    """For a node of Dynamo's graph that gives a plain tensor whose sizes do not depend on data: a fake one like it."""
+    value = node.meta.get("example_value")
+    if not isinstance(value, _get("fake tensor")) or value.layout != torch.strided or value.is_nested:
+        return None
+    return None if any(map(depends_on_data, (*value.shape, value.storage_offset()))) else value
+
+
+def guard_input(placeholder: Node, holds: Callable[[torch.Tensor], bool], words: str) -> None:
+    """Make Dynamo compile anew when this does not hold for the input."""
+
+    def add_guard(builder: Any, guard: Any) -> None:
+        builder.get_guard_manager(guard).add_lambda_guard(
+            lambda value: isinstance(value, torch.Tensor) and holds(value), [f"{guard.name} {words}"], guard.user_stack
+        )
+
+    if source := getattr(placeholder, "_dynamo_source", None):
+        _get("install guard")(source.make_guard(add_guard))
+
+
+def depends_on_data(size: Any) -> bool:
+    return type(size) is not int and size.node.hint is None
+
+
 def typical_size(size: Any) -> int:
     """What a symbolic size was when it was traced, without fixing it to that. One that depends on data is large."""
-    return size if type(size) is int else size.node.hint or 2**31
+    return size if type(size) is int else 2**31 if depends_on_data(size) else size.node.hint

@@ -1,0 +1,87 @@
+"""Keeps a graph's tensors where eager PyTorch has them, since a mask depends on its tensor's layout and alignment.
+
+Dynamo's graph shows eager's layouts. Inductor's decompositions, such as that of `cat`, do not keep them.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.fx import GraphModule, Node
+
+from gems_dropout.backend.compiled.origins import origin_of
+from gems_dropout.runtime.plan import ALIGNMENT, Ints
+from gems_dropout.runtime.private import inductor_private, torch_private
+from gems_dropout.stock.table import OPS
+from gems_dropout.tiling.strides import is_dense, memory_order
+
+_library = torch.library.Library("gems_dropout", "FRAGMENT")
+
+
+def plain_offset(tensor: torch.Tensor) -> int:
+    """The least storage offset that gives the tensor's alignment. A symbolic one is guarded to go on giving it."""
+    offset, widest = tensor.storage_offset(), ALIGNMENT // tensor.element_size()
+    return next((step for step in (1, 2, 4, 8) if step < widest and offset % (2 * step) != 0), 0)
+
+
+def _keep_alignment(placeholder: Node, offset: int) -> None:
+    words = "keeps its alignment, on which gems_dropout's mask depends"
+    inductor_private.guard_input(placeholder, lambda tensor: plain_offset(tensor) == offset, words)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Ints, Ints]:
+    shape, strides = (tuple(map(inductor_private.typical_size, each)) for each in (tensor.shape, tensor.stride()))
+    return shape, strides
+
+
+def _is_laid_out(tensor: torch.Tensor, order: Sequence[int]) -> bool:
+    shape, strides = _layout(tensor)
+    offset = tensor.storage_offset()
+    return 0 in shape or (type(offset) is int and offset == 0 and is_dense(shape, strides, tuple(order)))
+
+
+def _laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """It runs while the graph is traced, and where the layout is right already it leaves nothing there."""
+    if _is_laid_out(tensor, order):
+        return tensor
+    return torch.empty_permuted(tensor.shape, list(order), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+_library.define("laid_out(Tensor(a) tensor, int[] order) -> Tensor(a)")
+_library.impl("laid_out", _laid_out, "CompositeImplicitAutograd")
+
+
+def _tensors_in(module: GraphModule) -> Iterator[tuple[Node, torch.Tensor, int]]:
+    """Each with the identity of its storage."""
+    for node in list(module.graph.nodes):
+        if (tensor := inductor_private.eager_value(node)) is not None:
+            yield node, tensor, torch_private.storage_id(tensor.untyped_storage())
+
+
+def _restore_layouts(module: GraphModule) -> None:
+    """Of each new tensor. Its views, and what is written into it, then follow."""
+    seen = set()
+    for node, tensor, storage in _tensors_in(module):
+        order = memory_order(_layout(tensor)[1])
+        if node.op.startswith("call") and storage not in seen and tensor.dim() > 0 and _is_laid_out(tensor, order):
+            with module.graph.inserting_after(node):
+                restored = module.graph.call_function(torch.ops.gems_dropout.laid_out.default, (node, list(order)))
+            restored.meta.update(node.meta)
+            node.replace_all_uses_with(restored, lambda user: user is not restored)  # noqa: B023
+        seen.add(storage)
+    module.recompile()
+
+
+def keep_eagers_layouts(graph_module: GraphModule) -> None:
+    """For a graph whose dropouts have had their origins noted."""
+    modules = [each for each in graph_module.modules() if isinstance(each, GraphModule)]
+    dropped = {
+        storage
+        for module in modules
+        for node, _, storage in _tensors_in(module)
+        if any((name := origin_of(user)) and OPS[name].has_widths for user in node.users)
+    }
+    for node, tensor, storage in _tensors_in(graph_module):
+        if node.op == "placeholder" and storage in dropped:
+            _keep_alignment(node, plain_offset(tensor))
+    for module in modules:
+        _restore_layouts(module)
