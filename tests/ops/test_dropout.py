@@ -4,26 +4,13 @@ import torch
 import contracts
 import gems_dropout
 import reference
-from gems_dropout.rng.stock_stream import Revision
-from gems_dropout.stock import selfcheck
-from helpers import DEVICE, LAYOUTS, THREADS, assert_same, generator_at, rng_state, served, values
+from helpers import DEVICE, LAYOUTS, assert_same, generator_at, rng_state, served, values
 
 pytestmark = pytest.mark.dropout
 
 
 class TestDropout(contracts.DropoutContract):
     name = "dropout"
-
-
-@pytest.mark.parametrize("extra", [0, 4, 2, 1])
-def test_the_later_revision_of_stocks_stream(backend, monkeypatch, extra):
-    monkeypatch.setattr(selfcheck, "verdicts", {})
-    monkeypatch.setattr(selfcheck, "probe", lambda kind: Revision.PACKED)
-    input = values(17 * THREADS + 8 + extra, dtype=torch.float16)
-    with generator_at(5, 4) as generator:
-        output = torch.dropout(input, 0.5, True)
-    keep, advance = reference.fused_keep(input, 0.5, reference.Gpu(5, 4, THREADS), packed=True)
-    assert_same((output, generator.get_offset()), (input * keep * 2, 4 + advance))
 
 
 def test_the_output_can_be_rebuilt(backend):

@@ -5,7 +5,6 @@ forbids this. So the keys of our ops are added to what it chooses to save.
 """
 
 import functools
-import warnings
 from typing import Any
 
 from gems_dropout.runtime.private import torch_private
@@ -18,12 +17,14 @@ def _keys_in(graph: Any) -> list[Any]:
 
 
 @functools.cache
+def _saves_keys() -> bool:
+    return torch_private.save_under_memory_budgets(_keys_in)
+
+
 def always_save_keys() -> None:
-    """Called when one of our ops is first traced."""
-    if not torch_private.save_under_memory_budgets(_keys_in):
-        warnings.warn(
-            "gems_dropout: on this PyTorch, a compiled backward may draw another key if activation_memory_budget "
-            "is below 1. Pass key= there.",
-            RuntimeWarning,
-            stacklevel=1,
+    """Called whenever one of our ops is traced."""
+    if not _saves_keys() and torch_private.activation_memory_budget() < 1:
+        raise RuntimeError(
+            "gems_dropout cannot make this PyTorch's compiled backward keep its forward's key while "
+            "activation_memory_budget is below 1. Set that to 1"
         )

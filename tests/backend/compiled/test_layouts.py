@@ -14,6 +14,12 @@ from helpers import LAYOUTS, values
 
 pytestmark = [pytest.mark.usefixtures("compiler"), pytest.mark.once]
 
+
+def as_on_a_gpu(x):
+    """For ops that keep channels last only on a CPU, which Dynamo's strides do not show."""
+    return x if x.is_cuda else x.contiguous()
+
+
 # Each takes four dimensions to four.
 STEPS = {
     "cat with itself": lambda x: torch.cat([x, x], 0),
@@ -33,9 +39,9 @@ STEPS = {
     "repeat": lambda x: x.repeat(1, 2, 1, 1),
     "repeat_interleave": lambda x: x.repeat_interleave(2, 2),
     "flip": lambda x: x.flip(1),
-    "roll": lambda x: (x if x.is_cuda else x.contiguous()).roll(1, 2),  # Dynamo has only the GPU's rule for it.
+    "roll": lambda x: as_on_a_gpu(x).roll(1, 2),
     "pad": lambda x: F.pad(x, (1, 1)),
-    "replicate": lambda x: F.pad(x, (1, 0, 0, 1), "replicate"),
+    "replicate": lambda x: F.pad(as_on_a_gpu(x), (1, 0, 0, 1), "replicate"),
     "interpolate": lambda x: F.interpolate(x, scale_factor=2.0),
     "pool": lambda x: F.max_pool2d(x, 1),
     "index": lambda x: x[:, [0, 0]],

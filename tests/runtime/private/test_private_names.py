@@ -1,13 +1,16 @@
 """The private names of PyTorch and Triton are there, and their absence would do no harm."""
 
+import sys
+import threading
+
 import pytest
 import torch
 import triton
 from torch.utils.checkpoint import checkpoint
 
-from gems_dropout.explicit.partitioner import always_save_keys
+from gems_dropout.explicit import partitioner
 from gems_dropout.runtime.private import inductor_private, torch_private, triton_private
-from helpers import leaf, output_of, values
+from helpers import ON_GPU, leaf, output_of, values
 
 
 def test_this_pytorch_has_every_name():
@@ -27,7 +30,7 @@ def test_a_storages_owners_are_counted():
     assert torch_private.has_one_tensor(storage)
 
 
-def test_without_a_name_the_backend_hands_back_and_the_explicit_door_works():
+def test_without_a_name_the_backend_hands_back_and_the_explicit_api_works():
     program = """
 import torch
 del torch._C._autograd._get_creation_meta
@@ -109,7 +112,31 @@ def test_ops_that_save_their_result_are_known():
     ]
 
 
-def test_without_the_partitioners_function_a_warning_names_the_risk(monkeypatch):
+def test_without_the_partitioners_function_a_memory_budget_is_refused(monkeypatch):
     monkeypatch.delattr("torch._functorch.partitioners.choose_saved_values_set")
-    with pytest.warns(RuntimeWarning, match="activation_memory_budget"):
-        always_save_keys.__wrapped__()
+    monkeypatch.setattr(partitioner, "_saves_keys", partitioner._saves_keys.__wrapped__)
+    partitioner.always_save_keys()
+    with torch._functorch.config.patch(activation_memory_budget=0.5), pytest.raises(RuntimeError, match="below 1"):
+        partitioner.always_save_keys()
+
+
+def test_a_replica_is_known():
+    module = torch.nn.Dropout()
+    assert [torch_private.is_replica(each) for each in (module, getattr(module, torch_private.REPLICATE)())] == [0, 1]
+
+
+def test_gpus_are_counted_as_pytorch_counts_them():
+    assert torch_private.gpu_count_without_driver() in (-1, torch.cuda.device_count())
+
+
+def test_a_thread_that_waits_for_backward_is_known():
+    caller, input = threading.get_ident(), leaf(4)
+    seen = [torch_private.waits_for_backward(sys._getframe())]
+
+    def look(grad):
+        frame = sys._current_frames()[caller] if ON_GPU else sys._getframe(1)  # A CPU's backward has no thread.
+        seen.append(torch_private.waits_for_backward(frame))
+
+    input.register_hook(look)
+    input.sum().backward()
+    assert seen == [False, True]

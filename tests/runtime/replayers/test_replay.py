@@ -221,23 +221,6 @@ def test_a_plan_owns_its_kernels(backend, monkeypatch):
     assert_same(functional.dropout(input, key=1), first)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("other", ["torch.rand", "explicit"])
-def test_no_reservation_is_lost_to_another_thread(backend, other):
-    if other == "torch.rand" and not (IS_NATIVE or hasattr(torch.Generator, "philox_state")):
-        pytest.skip("this PyTorch gives Python no atomic way to reserve")
-    input, calls, interval = torch.ones(256, device=DEVICE), 6000, sys.getswitchinterval()
-    rival = {"torch.rand": lambda: torch.rand_like(input), "explicit": lambda: functional.dropout(input)}[other]
-    sys.setswitchinterval(1e-5)
-    try:
-        with generator_at(1) as generator, concurrent.futures.ThreadPoolExecutor() as pool:
-            jobs = [lambda: torch.dropout(input, 0.5, True), rival]
-            masks, _ = pool.map(lambda job: torch.stack([job() for _ in range(calls)]), jobs)
-    finally:
-        sys.setswitchinterval(interval)
-    assert (generator.get_offset(), len(masks.unique(dim=0)), served()) == (8 * calls, calls, calls)
-
-
 def test_python_reserves_in_one_step_where_pytorch_can():
     class Generator:
         device = DEVICE

@@ -39,7 +39,7 @@ def _settings_for(graph_module: torch.fx.GraphModule, inputs: list, settings: di
     offsets = [
         each.storage_offset() for each in inputs if isinstance(each, torch.Tensor) and each.layout == torch.strided
     ]
-    alignments = [inductor_private.typical_size(offset) % ALIGNMENT for offset in offsets]
+    alignments = [offset % ALIGNMENT if type(offset) is int else None for offset in offsets]
     key = repr((source_digest(), sorted(served), target.device_type, loading.module is None, alignments))
     passes: dict[str, Any] = {
         "joint_custom_pre_pass": functools.partial(replace_dropouts, served),

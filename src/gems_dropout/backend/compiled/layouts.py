@@ -17,15 +17,15 @@ from gems_dropout.tiling.strides import is_dense, memory_order
 _library = torch.library.Library("gems_dropout", "FRAGMENT")
 
 
-def plain_offset(tensor: torch.Tensor) -> int:
-    """The least storage offset that gives the tensor's alignment. A symbolic one is guarded to go on giving it."""
+def _plain_offset(tensor: torch.Tensor) -> int:
+    """The least storage offset that gives the tensor's alignment."""
     offset, widest = tensor.storage_offset(), ALIGNMENT // tensor.element_size()
     return next((step for step in (1, 2, 4, 8) if step < widest and offset % (2 * step) != 0), 0)
 
 
 def _keep_alignment(placeholder: Node, offset: int) -> None:
     words = "keeps its alignment, on which gems_dropout's mask depends"
-    inductor_private.guard_input(placeholder, lambda tensor: plain_offset(tensor) == offset, words)
+    inductor_private.guard_input(placeholder, lambda tensor: _plain_offset(tensor) == offset, words)
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Ints, Ints]:
@@ -81,7 +81,7 @@ def keep_eagers_layouts(graph_module: GraphModule) -> None:
         if any((name := origin_of(user)) and OPS[name].has_widths for user in node.users)
     }
     for node, tensor, storage in _tensors_in(graph_module):
-        if node.op == "placeholder" and storage in dropped:
-            _keep_alignment(node, plain_offset(tensor))
+        if node.op == "placeholder" and storage in dropped and type(tensor.storage_offset()) is int:
+            _keep_alignment(node, _plain_offset(tensor))
     for module in modules:
         _restore_layouts(module)

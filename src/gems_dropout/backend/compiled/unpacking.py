@@ -11,10 +11,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from gems_dropout.backend.compiled import ordering
 from gems_dropout.backend.compiled.draws import BITS_FROM, DRAW_BITS, DRAW_STATE, Dropped
-from gems_dropout.backend.compiled.layouts import plain_offset
 from gems_dropout.backend.compiled.origins import origin_of
 from gems_dropout.ops.dropout import forward_scale
 from gems_dropout.runtime.floats import FLOAT_TYPES, arithmetic_type
+from gems_dropout.runtime.plan import ALIGNMENT
 from gems_dropout.runtime.private import inductor_private
 from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.runtime.targets import target
@@ -75,15 +75,10 @@ def _unpack(build: _Builder, bits: Node, dropped: Dropped) -> Node:
 
 
 def _offset(build: _Builder) -> int | Node:
-    """Inductor forgets the offsets of a graph's inputs, so it is not asked for one that builds on those."""
-    like = build.input.meta["val"]
-    values = [each.meta.get("val") for each in build.input.graph.find_nodes(op="placeholder")]
-    inputs = [each for each in values if isinstance(each, torch.Tensor) and each.layout == torch.strided]
-    offsets = [each.storage_offset() for each in inputs if each.untyped_storage() is like.untyped_storage()]
-    is_forgotten = any(type(offset) is not int or offset for offset in offsets)
-    if type(offset := like.storage_offset()) is int or (is_forgotten and not inductor_private.depends_on_data(offset)):
-        return plain_offset(like)
-    return build.call(aten.sym_storage_offset.default, build.input)
+    """Inductor would give its own buffer's offset for a bare one. Arithmetic on it keeps the value that was traced."""
+    if type(offset := build.input.meta["val"].storage_offset()) is int:
+        return offset
+    return build.call(operator.mod, build.call(aten.sym_storage_offset.default, build.input), ALIGNMENT)
 
 
 def _mask(build: _Builder, op: str, keep_probability: float, result: torch.Tensor, site: int) -> Node:

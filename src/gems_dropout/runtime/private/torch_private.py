@@ -303,6 +303,12 @@ def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
+def activation_memory_budget() -> float:
+    from torch._functorch import config
+
+    return config.activation_memory_budget
+
+
 def save_under_memory_budgets(nodes_in: Callable[[Any], list]) -> bool:
     """Make the partitioner also save the forward ones of `nodes_in(joint_graph)`. False if that cannot be done."""
     from torch._functorch import partitioners
