@@ -70,3 +70,17 @@ def test_a_compiled_model_has_no_graph_break_and_settles(fusion, compiler, is_in
             compiled(values(4, 8)).sum().backward()
     model(values(4, 8))
     assert nn.Module.__call__ is CALL and [site.fused_calls for site in fusion.sites()] == [1]
+
+
+def test_a_model_that_cannot_be_fused_still_runs(fusion, monkeypatch):
+    monkeypatch.setattr("gems_dropout.fusion.automatic.fuse_modules", lambda modules: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="Sequential is not fused: ZeroDivisionError"):
+        assert mlp()(values(4, 8)).shape == (4, 8)
+
+
+def test_a_forked_child_counts_from_zero(fusion):
+    model = mlp()
+    model(values(4, 8))
+    fusion.reset_counts()
+    model(values(4, 8))
+    assert calls(fusion) == {"Sequential": (1, 0)}

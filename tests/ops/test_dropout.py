@@ -4,7 +4,12 @@ import torch
 import contracts
 import gems_dropout
 import reference
-from helpers import DEVICE, LAYOUTS, assert_same, generator_at, rng_state, served, values
+from gems_dropout.ops.common import launching
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.private import torch_private
+from gems_dropout.runtime.replayers.loaded_plan import draft_for
+from gems_dropout.runtime.targets import target
+from helpers import DEVICE, LAYOUTS, THREADS, assert_same, generator_at, rng_state, served, values
 
 pytestmark = pytest.mark.dropout
 
@@ -52,3 +57,35 @@ def test_past_2_to_the_31_and_32_elements_and_no_memory_beyond_the_output():
         del input, edges
         torch.cuda.empty_cache()
     assert served("dropout") == 4
+
+
+@pytest.mark.parametrize(("advance", "packed"), [(4, False), (8, True)])
+def test_the_launcher_follows_the_revision_that_stocks_advance_shows(monkeypatch, advance, packed):
+    monkeypatch.setattr(launching, "_revisions", {})
+    monkeypatch.setattr(launching, "as_stock", lambda op, vector, p, generator: generator.set_offset(advance))
+    input = values(17 * THREADS + 8, dtype=torch.float16)
+    with generator_at(5, 4) as generator:
+        monkeypatch.setattr(target, "has_stock", True)
+        _, mask = gems_dropout.ops.dropout(input, 0.5)
+    keep, advance = reference.fused_keep(input, 0.5, reference.Gpu(5, 4, THREADS), packed=packed)
+    assert_same((mask, generator.get_offset()), (keep, 4 + advance))
+
+
+def test_under_a_dispatch_mode_the_launcher_is_atens_op():
+    seen = []
+    with torch_private.dispatch_mode(lambda op, *given, **named: seen.append(op) or op(*given, **named)):
+        gems_dropout.ops.dropout(torch.ones(8, device=DEVICE), 0.5)
+    assert torch.ops.aten.native_dropout.default in seen
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_what_cannot_be_known_during_capture_is_left_to_aten(monkeypatch, is_native):
+    """The offset under the Python replayer, and a revision that has not been asked for."""
+    draft, _ = draft_for(values(8))
+    draft.is_captured = True
+    monkeypatch.setattr(launching, "_revisions", {})
+    monkeypatch.setattr(target, "has_stock", True)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Declined, match="graph capture"):
+        patch.setattr(launching.loading, "module", object() if is_native else None)
+        launching.check_circumstances(draft)
+        launching._stocks_revision(draft)

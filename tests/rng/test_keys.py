@@ -65,7 +65,7 @@ def test_the_key_is_the_same_on_either_side_of_the_limit(extra):
 
 @pytest.mark.gpu
 def test_a_pytorch_with_another_randint_is_followed(monkeypatch):
-    monkeypatch.setattr(keys, "_matches_randint", {})
+    monkeypatch.setattr("gems_dropout.explicit.eager._matches_randint", {})
     monkeypatch.setattr(torch, "randint", lambda *_, device, **__: torch.full((1,), 3, device=device))
     assert_same(functional.dropout(values(99)), reference.portable_dropout(values(99), 0.5, 3))
 

@@ -113,3 +113,8 @@ def test_a_word_that_equals_the_threshold_is_kept_and_the_one_below_is_not(devic
     word = int(reference.philox(7, 0)[2])
     kept = [functional.keep_mask((4,), (word + step) / 2**32, 7, device=device)[2].item() for step in (0, 0.5, 1)]
     assert kept == [True, True, False]
+
+
+def test_a_shard_has_its_part_of_the_whole_mask(device):
+    shard = torch.ops.gems_dropout.keep_mask(torch.tensor([7], device=device), [5, 3], 0.3, [11, 1], 13)
+    assert_same(shard, reference.portable_keep((6, 11), 0.3, 7)[1:, 2:5])

@@ -1,14 +1,19 @@
-"""Stock's masks from plain operations, which stand in where a kernel does not load."""
+"""Stock's masks from plain operations, as packed bits, and from a draw that lies in memory."""
 
 import hypothesis
 import hypothesis.strategies as st
+import numpy as np
 import pytest
 import torch
 
 import reference
+from gems_dropout.backend.compiled.bits import write_bits
+from gems_dropout.ops.common.elementwise import write_mask
 from gems_dropout.rng import stock_stream
 from gems_dropout.rng.stock_stream import Revision
-from gems_dropout.runtime.replayers.loaded_plan import draft_for
+from gems_dropout.runtime.plan import Draw
+from gems_dropout.runtime.replayers import python_replayer
+from gems_dropout.runtime.replayers.loaded_plan import LoadedPlan, draft_for
 from helpers import DEVICE, DTYPES, THREADS, arrangements, assert_same, generator_at, probabilities, shapes
 
 pytestmark = pytest.mark.once
@@ -38,3 +43,33 @@ def test_the_mask_of_noise(shape, dtype, p):
     with generator_at(0):
         mask = stock_stream.draw_noise(draft_for(ones)[0], dtype, shape, ones.stride(), 1 - p, is_needed_again=False)
     assert_same(plain_keep(mask, shape), reference.stock_dropout("dropout_", ones, p, GPU)[0] != 0)
+
+
+def run(draft, results, draw, *arguments):
+    plan = LoadedPlan(draft.finish(*results)._replace(advance=0), DEVICE)
+    return python_replayer.run(plan, arguments, draw=draw)
+
+
+@hypothesis.given(shapes(1), st.sampled_from(DTYPES), st.sampled_from(list(Revision)), st.data())
+def test_eight_to_a_byte(shape, dtype, revision, data):
+    input = data.draw(arrangements(len(shape))).tensor(shape, dtype)
+    with generator_at(0):
+        draft, (spec,) = draft_for(input)
+        bits = write_bits(draft, stock_stream.draw_fused(draft, spec, 0.7, revision), shape, tuple(range(len(shape))))
+    (packed,) = run(draft, [bits], Draw(GPU.seed, GPU.offset), input)
+    keep = np.unpackbits(packed.cpu().numpy(), bitorder="little")[: input.numel()].reshape(shape)
+    expected, _ = reference.fused_keep(input, 0.7, GPU, packed=revision is Revision.PACKED)
+    assert_same(torch.from_numpy(keep).bool(), expected)
+
+
+def test_a_captured_draw_is_read_from_memory_and_noted_for_backward():
+    input = torch.ones(64, device=DEVICE)
+    state = torch.tensor([GPU.seed, GPU.offset - 4], dtype=torch.uint64).view(torch.int64).to(DEVICE)
+    with generator_at(0):
+        (draft, (spec,)), (again, (_, held)) = draft_for(input), draft_for(input, state)
+    draft.is_captured = True
+    mask = stock_stream.draw_fused(draft, spec, 0.7, Revision.PACKED, is_needed_again=True)
+    keep = write_mask(draft, mask, draft.empty(torch.bool, (64,), (1,)))
+    keep, noted = run(draft, [keep, *mask.held], Draw(state.data_ptr(), 4, state[1:].data_ptr()), input)
+    redrawn = write_mask(again, mask.again(held), again.empty(torch.bool, (64,), (1,)))
+    assert_same([keep, *run(again, [redrawn], Draw(), input, noted)], [reference.fused_keep(input, 0.7, GPU)[0]] * 2)

@@ -16,6 +16,11 @@ import recordings
 import reference
 from gems_dropout import ops
 from gems_dropout.rng import stock_stream
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.reasons import KERNEL_FAILED
+from gems_dropout.runtime.replayers import loaded_plan
+from gems_dropout.runtime.replayers.planned_function import forget_plans
+from gems_dropout.stock import selfcheck
 from helpers import (
     DEVICE,
     DTYPES,
@@ -219,6 +224,25 @@ class DropoutContract:
         checkpointed = run(lambda input: checkpoint(layer, input, use_reentrant=False))
         assert (served(self.name), gems_dropout.stats()[self.name].bytes_not_saved) == (2, 0)
         assert_same(checkpointed, run(layer))
+
+    @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+    def test_plain_operations_give_the_kernels_backward_and_rebuilt_output(self, backend, monkeypatch, dtype):
+        def gradient(before_backward):
+            input = leaf(3, 4, 6, dtype=dtype)
+            with generator_at(5), gems_dropout.recompute_outputs():
+                loss = getattr(torch, self.name)(hidden := input.clone(), 0.3, True).square().sum()
+            forget_plans()
+            before_backward()
+            return torch.autograd.grad(loss, input), hidden
+
+        def decline(launch, device):
+            declined.append(launch)
+            raise Declined(KERNEL_FAILED)
+
+        monkeypatch.setattr(selfcheck, "verdicts", dict(selfcheck.verdicts))
+        declined, expected = [], gradient(lambda: None)
+        assert_same(gradient(lambda: monkeypatch.setattr(loaded_plan, "_load", decline)), expected)
+        assert declined
 
     def test_a_batch_of_gradients_shares_the_mask(self, backend):
         input, grads = leaf(6, 8, 4), values(3, 6, 8, 4, seed=1)

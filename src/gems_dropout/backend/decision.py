@@ -34,8 +34,7 @@ def _decide(op: AtenOp, min_elements: int, *arguments: Any) -> Plan:
     return offering(plan._replace(tallies=((live.triton_calls, 1), (live.bytes_not_saved, bytes_not_saved))), op.name)
 
 
-@functools.lru_cache(
-    maxsize=1024
-)  # One object for each setting, so that a block that is entered again finds its plans.
+@functools.lru_cache(maxsize=1024)
 def decider_for(op: AtenOp, min_elements: int) -> Decider:
+    """One object for each setting, so that a block that is entered again finds its plans."""
     return Decider(functools.partial(_decide, op, min_elements), counted_as=op.name, counted=reasons.ALL)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from gems_dropout.explicit.call_checks import check_call, check_not_checkpointed
-from gems_dropout.rng.keys import MAX_ELEMENTS_TO_DRAW_FOR, KeySource, ToBeDrawn, kernels_draw_as_randint
+from gems_dropout.rng import philox
+from gems_dropout.rng.keys import MAX_ELEMENTS_TO_DRAW_FOR, RANDINT_ADVANCE, KeySource, ToBeDrawn, random_key
 from gems_dropout.runtime import reasons
 from gems_dropout.runtime.declining import NOT_PLAIN, Declined
 from gems_dropout.runtime.plan import Draft, Plan
@@ -16,12 +17,28 @@ from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.runtime.replayers.planned_function import PlannedFunction
 from gems_dropout.runtime.targets import target
 
+_matches_randint: dict[torch.device, bool] = {}
+
+
+def _kernels_draw_as_randint(device: torch.device) -> bool:
+    """Whether this PyTorch's `randint` gives the key that a kernel draws."""
+    seed, offset = 2**62 + 5, 2**34 + 4
+    generator = torch.Generator(device).manual_seed(seed).set_offset(offset)
+    with torch_private.modes_suspended():
+        theirs = random_key(device, generator).to("cpu", non_blocking=True)
+        # An event, because programs that forbid synchronising forbid the other ways to wait.
+        target.device_module.current_stream(device).record_event().synchronize()
+        high, low, _, _ = philox.plain_blocks(*torch.tensor([seed, offset // 4], device="cpu").split(1))[0].tolist()
+        return (theirs.item(), generator.get_offset()) == ((high << 32 | low) - 2**63, offset + RANDINT_ADVANCE)
+
 
 def _how_to_draw(draft: Draft, elements: int) -> ToBeDrawn:
     # Only the native replayer reserves atomically, and during capture.
     if loading.module is None or elements > MAX_ELEMENTS_TO_DRAW_FOR:
         return ToBeDrawn(in_kernel=False)
-    is_known = kernels_draw_as_randint(draft.device, may_ask=not draft.is_captured)
+    if target.has_stock and not draft.is_captured and draft.device not in _matches_randint:
+        _matches_randint[draft.device] = _kernels_draw_as_randint(draft.device)
+    is_known = _matches_randint.get(draft.device, False)
     draft.is_lasting = is_known or not draft.is_captured
     return ToBeDrawn(in_kernel=is_known)
 

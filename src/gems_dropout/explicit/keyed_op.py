@@ -50,11 +50,8 @@ class _Differentiated(torch.autograd.Function):
         op, (call, mask), results = keyed.op, keyed.forward.unpacked(arguments), compute(*arguments)
         results = results if isinstance(results, tuple) else (results,)
         needs_grad = dict(zip(keyed.forward.fields, ctx.needs_input_grad[2:], strict=False))
-        ctx.keyed, ctx.mask, ctx.needed = (
-            keyed,
-            mask._replace(key=None),
-            {name for name in op.inputs if needs_grad[name]},
-        )
+        ctx.keyed, ctx.mask = keyed, mask._replace(key=None)
+        ctx.needed = {name for name in op.inputs if needs_grad[name]}
         gradient_fields = op.gradient_fields[: len(results)]
         ctx.pending, saved = PendingBackward.of(call.backward(results, ctx.needed), gradient_fields)
         ctx.save_for_backward(*saved, mask.key)

@@ -9,16 +9,12 @@ from gems_dropout.rng import philox
 from gems_dropout.rng.mask import State, draw_of, drawing_state, read_word, reading_state, write_once
 from gems_dropout.runtime.language import tl, triton
 from gems_dropout.runtime.plan import Draft, Drawn, TensorSpec, Unsigned
-from gems_dropout.runtime.private import torch_private
-from gems_dropout.runtime.targets import target
 
 RANDINT_ADVANCE = 4
 # Every thread draws the key anew, which adds up to a tenth to a kernel. Beyond this, a launch of its own is cheaper.
 MAX_ELEMENTS_TO_DRAW_FOR = 2**25
 
 _KEY_IN_FIRST_SLOT = TensorSpec(slot=0, dtype=torch.int64, shape=(1,), strides=(1,))
-
-_matches_randint: dict[torch.device, bool] = {}
 
 
 class ToBeDrawn(NamedTuple):
@@ -68,22 +64,3 @@ def random_key(device: torch.device, generator: torch.Generator | None) -> torch
     if generator is None:
         return torch.randint(-(2**63), 2**63 - 1, (1,), device=device)
     return torch.randint(-(2**63), 2**63 - 1, (1,), device=generator.device, generator=generator).to(device)
-
-
-def _compare_with_randint(device: torch.device) -> bool:
-    seed, offset = 2**62 + 5, 2**34 + 4
-    generator = target.new_generator(device, seed, offset)
-    assert isinstance(generator, torch.Generator)
-    with torch_private.modes_suspended():
-        theirs = random_key(device, generator).to("cpu", non_blocking=True)
-        # An event, because programs that forbid synchronising forbid the other ways to wait.
-        target.device_module.current_stream(device).record_event().synchronize()
-        high, low, _, _ = philox.plain_blocks(*torch.tensor([seed, offset // 4], device="cpu").split(1))[0].tolist()
-        return (theirs.item(), generator.get_offset()) == ((high << 32 | low) - 2**63, offset + RANDINT_ADVANCE)
-
-
-def kernels_draw_as_randint(device: torch.device, *, may_ask: bool) -> bool:
-    """Whether this PyTorch's `randint` is known to give the key that `key_of` draws."""
-    if target.has_stock and may_ask and device not in _matches_randint:
-        _matches_randint[device] = _compare_with_randint(device)
-    return _matches_randint.get(device, False)

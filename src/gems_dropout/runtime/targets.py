@@ -99,9 +99,8 @@ class Gpu:
     python_min_elements = 2**24
 
     def __init__(self) -> None:
-        self.kernels: dict[
-            tuple, tuple[CompiledKernel, triton_private.Handle | None, struct.Struct]
-        ] = {}  # by device and variant
+        # By device and variant.
+        self.kernels: dict[tuple, tuple[CompiledKernel, triton_private.Handle | None, struct.Struct]] = {}
         self._was_seen = False
 
     def serves(self, tensor: torch.Tensor) -> bool:

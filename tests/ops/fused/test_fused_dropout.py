@@ -10,11 +10,13 @@ import transformers.activations
 import reference
 from accuracy import assert_accurate, results_of
 from contracts import assert_refused
+from fusing import assert_faithful, patterns_run, seeded
 from gems_dropout.functional import fused_dropout
 from gems_dropout.ops.fused.fused_dropout.activations import ACTIVATION_ALIASES
 from helpers import (
     DEVICE,
     DTYPES,
+    LAYOUTS,
     arrangements,
     assert_same,
     leaf,
@@ -183,3 +185,32 @@ def test_a_mismatch_is_named(options, message):
 def test_the_raw_op_never_reads_out_of_bounds(bias, residual):
     with pytest.raises(RuntimeError, match="a fused kernel"):
         torch.ops.gems_dropout.fused_dropout(values(4, 8), values(*bias), values(*residual), "", None, 0.0, [8, 1], 0)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.GELU])
+def test_on_stocks_mask_the_results_lie_as_stocks(layout, activation):
+    model = seeded(lambda: torch.nn.Sequential(activation(), torch.nn.Dropout(0.3), torch.nn.Linear(6, 200)))
+    assert patterns_run(assert_faithful(model, LAYOUTS[layout](values(2, 3, 4, 6)))) == {"activation, dropout"}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"bias": 1.0}, TypeError, "bias must be a tensor"),
+        ({"residual": torch.ones(8, dtype=torch.int32)}, TypeError, "residual must be a floating-point"),
+        ({"input": torch.ones((), device=DEVICE), "activation": "relu"}, ValueError, "at least 1 dimensions"),
+    ],
+)
+def test_an_operand_that_is_no_rows_of_floats_is_refused(options, error, message):
+    assert_refused(error, message, lambda input: fused_dropout(**{"input": input} | options), values(4, 8))
+
+
+def test_a_dtensor_goes_only_with_another():
+    class Distributed(torch.Tensor):
+        placements, device_mesh = (), None
+
+    plain, distributed = values(4, 8), values(4, 8).as_subclass(Distributed)
+    for input, residual, message in [(plain, distributed, "input must be one"), (distributed, plain, "one too")]:
+        with pytest.raises(ValueError, match=message):
+            fused_dropout(input, residual=residual)

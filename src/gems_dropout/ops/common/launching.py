@@ -57,8 +57,8 @@ def _stocks_revision(draft: Draft) -> Revision:
     if target.has_stock and draft.device not in _revisions:
         if draft.is_captured:
             raise Declined(reasons.GRAPH_CAPTURE, is_lasting=False)
-        vector, generator = torch.empty(8, dtype=torch.half, device=draft.device), torch.Generator(draft.device)
-        as_stock(torch.ops.aten._fused_dropout, vector, 0.5, generator)
+        generator = target.new_generator(draft.device, seed=0, offset=0)
+        as_stock(torch.ops.aten._fused_dropout, torch.empty(8, dtype=torch.half, device=draft.device), 0.5, generator)
         _revisions[draft.device] = Revision.PACKED if generator.get_offset() == 8 else Revision.BLOCK_PER_VISIT
     return _revisions.get(draft.device, Revision.BLOCK_PER_VISIT)
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from gems_dropout.runtime.replayers.native import loading
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 _callers: set[int] = set()
 
@@ -29,7 +29,7 @@ def want_stock(is_wanted: bool) -> None:
         loading.module.want_stock(is_wanted)
 
 
-def as_stock(function: Callable[..., Result], *arguments: object) -> Result:
+def as_stock(function: Callable[..., Returned], *arguments: object) -> Returned:
     """The function's result, with every override passing this thread's calls on."""
     try:
         want_stock(True)
