@@ -5,7 +5,10 @@ import pytest
 from gems_dropout.runtime import reasons as hand_back_reasons
 from helpers import ROOT, reasons
 
-PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    str(page.relative_to(ROOT)): page
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
 
 def examples_in(page):

@@ -10,14 +10,9 @@ import torch
 import torch.nn.functional as F
 
 from compiled_runs import assert_like_eager
-from helpers import LAYOUTS, values
+from helpers import DEVICE, LAYOUTS, values
 
 pytestmark = [pytest.mark.usefixtures("compiler"), pytest.mark.once]
-
-
-def as_on_a_gpu(x):
-    """For ops that keep channels last only on a CPU, which Dynamo's strides do not show."""
-    return x if x.is_cuda else x.contiguous()
 
 
 # Each takes four dimensions to four.
@@ -39,9 +34,9 @@ STEPS = {
     "repeat": lambda x: x.repeat(1, 2, 1, 1),
     "repeat_interleave": lambda x: x.repeat_interleave(2, 2),
     "flip": lambda x: x.flip(1),
-    "roll": lambda x: as_on_a_gpu(x).roll(1, 2),
+    "roll": lambda x: x.roll(1, 2),
     "pad": lambda x: F.pad(x, (1, 1)),
-    "replicate": lambda x: F.pad(as_on_a_gpu(x), (1, 0, 0, 1), "replicate"),
+    "replicate": lambda x: F.pad(x, (1, 0, 0, 1), "replicate"),
     "interpolate": lambda x: F.interpolate(x, scale_factor=2.0),
     "pool": lambda x: F.max_pool2d(x, 1),
     "index": lambda x: x[:, [0, 0]],
@@ -51,6 +46,12 @@ STEPS = {
     "broadcast": lambda x: x[:1, :, :1, :1] + x,
     "softmax": lambda x: x.softmax(1),
     "layer_norm": lambda x: F.layer_norm(x, x.shape[-1:]) + 3,
+    "batch_norm": lambda x: F.batch_norm(x, x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])),
+    "group_norm": lambda x: F.group_norm(x, 1) + 3,
+    "pool in one dimension": lambda x: F.max_pool1d(x.flatten(2), 1).unflatten(2, x.shape[2:]),
+    "channel_shuffle": lambda x: F.channel_shuffle(x, 1),
+    "logsigmoid": F.logsigmoid,
+    "a chunk of a roll": lambda x: x.roll(1, 0).chunk(2, 2)[-1] * 2,
     "tril": lambda x: x.tril() + 1,
     "cumsum": lambda x: x.cumsum(2),
     "matmul": lambda x: x @ x.mT,
@@ -85,8 +86,9 @@ def assert_chains_like_eager(chains):
     assert sum(assert_like_eager(graph, *inputs, strides=False).values()) >= len(chains)
 
 
-def test_each_step_on_a_channels_last_tensor():
-    assert_chains_like_eager([("channels_last", [step], "dropout") for step in STEPS])
+@pytest.mark.parametrize("layout", ["channels_last", "transposed"])
+def test_each_step(layout):
+    assert_chains_like_eager([(layout, [step], "dropout") for step in STEPS])
 
 
 @hypothesis.settings(max_examples=int(os.environ.get("GEMS_DROPOUT_GRAPHS", 3)))
@@ -126,3 +128,14 @@ def test_a_slice_may_start_where_an_argument_says():
     for start in (4, 3, 6, 8, 5):
         calls = [functools.partial(each, start=start) for each in (function, compiled)]
         assert assert_like_eager(calls[0], memory, compiled=calls[1], tolerance=0)
+
+
+def test_trying_calls_on_zeros_leaves_no_trace():
+    norm = torch.nn.BatchNorm1d(6, device=DEVICE)
+
+    def function(x):
+        chosen = torch.multinomial(x[0].abs().t(), 1)
+        return F.dropout(norm(x.mT) + torch.rand_like(x.mT), 0.3), chosen.float()
+
+    assert assert_like_eager(function, values(2, 4, 6), strides=False) == {"dropout": 1}
+    assert norm.num_batches_tracked == 2

@@ -1,6 +1,6 @@
 """Keeps a graph's tensors where eager PyTorch has them, since a mask depends on its tensor's layout and alignment.
 
-Dynamo's graph shows eager's layouts. Inductor's decompositions, such as that of `cat`, do not keep them.
+Inductor's decompositions, such as that of `cat`, do not keep them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.fx import GraphModule, Node
 
+from gems_dropout.backend.compiled.eager_strides import Likeness, eager_likenesses
 from gems_dropout.backend.compiled.origins import origin_of
-from gems_dropout.runtime.plan import ALIGNMENT, Ints
+from gems_dropout.runtime.plan import ALIGNMENT
 from gems_dropout.runtime.private import inductor_private, torch_private
 from gems_dropout.stock.table import OPS
 from gems_dropout.tiling.strides import is_dense, memory_order
@@ -28,15 +29,9 @@ def _keep_alignment(placeholder: Node, offset: int) -> None:
     inductor_private.guard_input(placeholder, lambda tensor: _plain_offset(tensor) == offset, words)
 
 
-def _layout(tensor: torch.Tensor) -> tuple[Ints, Ints]:
-    shape, strides = (tuple(map(inductor_private.typical_size, each)) for each in (tensor.shape, tensor.stride()))
-    return shape, strides
-
-
 def _is_laid_out(tensor: torch.Tensor, order: Sequence[int]) -> bool:
-    shape, strides = _layout(tensor)
-    offset = tensor.storage_offset()
-    return 0 in shape or (type(offset) is int and offset == 0 and is_dense(shape, strides, tuple(order)))
+    like, offset = Likeness.of(tensor), tensor.storage_offset()
+    return 0 in like.shape or (type(offset) is int and offset == 0 and is_dense(like.shape, like.strides, tuple(order)))
 
 
 def _laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
@@ -53,16 +48,19 @@ _library.impl("laid_out", _laid_out, "CompositeImplicitAutograd")
 def _tensors_in(module: GraphModule) -> Iterator[tuple[Node, torch.Tensor, int]]:
     """Each with the identity of its storage."""
     for node in list(module.graph.nodes):
-        if (tensor := inductor_private.eager_value(node)) is not None:
+        tensor = inductor_private.traced_value(node)
+        if isinstance(tensor, torch.Tensor) and inductor_private.plain_results(node):
             yield node, tensor, torch_private.storage_id(tensor.untyped_storage())
 
 
 def _restore_layouts(module: GraphModule) -> None:
     """Of each new tensor. Its views, and what is written into it, then follow."""
-    seen = set()
+    seen, likenesses = set(), eager_likenesses(module)
     for node, tensor, storage in _tensors_in(module):
-        order = memory_order(_layout(tensor)[1])
-        if node.op.startswith("call") and storage not in seen and tensor.dim() > 0 and _is_laid_out(tensor, order):
+        (like,), offset = likenesses[node], tensor.storage_offset()
+        is_whole = type(offset) is int and offset == 0 and like.shape and is_dense(like.shape, like.strides)
+        if node.op.startswith("call") and storage not in seen and is_whole:
+            order = memory_order(like.strides)
             with module.graph.inserting_after(node):
                 restored = module.graph.call_function(torch.ops.gems_dropout.laid_out.default, (node, list(order)))
             restored.meta.update(node.meta)

@@ -99,12 +99,22 @@ def add_node(before: Node, op: Any, arguments: tuple, keywords: dict[str, Any]) 
     return node
 
 
-def eager_value(node: Node) -> torch.Tensor | None:
-    """For a node of Dynamo's graph that gives a plain tensor whose sizes do not depend on data: a fake one like it."""
-    value = node.meta.get("example_value")
+def traced_value(node: Node) -> object:
+    """For a node of Dynamo's graph."""
+    return node.meta.get("example_value")
+
+
+def _is_plain(value: Any) -> bool:
     if not isinstance(value, _get("fake tensor")) or value.layout != torch.strided or value.is_nested:
-        return None
-    return None if any(map(depends_on_data, (*value.shape, value.storage_offset()))) else value
+        return False
+    return not any(map(depends_on_data, (*value.shape, *value.stride(), value.storage_offset())))
+
+
+def plain_results(node: Node) -> list[torch.Tensor]:
+    """The node's fake tensors, if all its results are plain ones whose sizes do not depend on data."""
+    value = traced_value(node)
+    results = list(value) if isinstance(value, tuple | list) else [value]
+    return results if all(map(_is_plain, results)) else []  # type: ignore[return-value]
 
 
 def guard_input(placeholder: Node, holds: Callable[[torch.Tensor], bool], words: str) -> None:
