@@ -7,7 +7,7 @@ from torch import nn
 import gems_dropout
 from fusing import assert_faithful, seeded, sites
 from gems_dropout.runtime.private import torch_private
-from helpers import values
+from helpers import DEVICE, values
 
 
 class Normed(nn.Module):
@@ -33,7 +33,7 @@ def test_a_parametrised_module():
 @pytest.mark.parametrize(("child", "setting", "reason"), [("dropout", "p", "p is no"), ("norm", "eps", "eps is no")])
 def test_a_tensor_in_place_of_a_number(child, setting, reason):
     model = seeded(Normed)
-    setattr(getattr(model, child), setting, torch.tensor(0.25))
+    setattr(getattr(model, child), setting, torch.tensor(0.25, device=DEVICE))
     assert reason in sites(assert_faithful(model, values(4, 8)))[""].reason
 
 

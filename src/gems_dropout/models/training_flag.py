@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from gems_dropout.runtime.locks import fork_safe_lock
+from gems_dropout.runtime.private.torch_private import hidden_from_dynamo
 
 
 class Block(Protocol):
@@ -27,6 +28,7 @@ _lock = fork_safe_lock()
 class _Flag:
     """Stands on `torch.nn.Module` while any block is open."""
 
+    @hidden_from_dynamo  # It is still traced as part of a caller.
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self
@@ -37,7 +39,8 @@ class _Flag:
                 is_on = block.switches_all_on(module) if torch.compiler.is_dynamo_compiling() else None
                 if block.switches_on(module, sys._getframe(1)) if is_on is None else is_on:
                     return True
-        return module.__dict__["training"]
+        # PyTorch 2.11 would trace a lookup in the dict itself as another read of the attribute.
+        return (module.__dict__.copy() if torch.compiler.is_dynamo_compiling() else module.__dict__)["training"]
 
     def __set__(self, module: Any, value: Any) -> None:
         module.__dict__["training"] = value

@@ -218,7 +218,8 @@ def test_a_checkpoint_uses_its_forwards_masks(kind):
         return checkpoint(block, F.dropout(checkpoint(block, x, **CHECKPOINTS[kind])), **CHECKPOINTS[kind])
 
     compiled = torch.compile(checkpointed, fullgraph=True)
-    counts = assert_like_eager(lambda x: block(F.dropout(block(x))), leaf(6, 8), compiled=compiled, emulated=False)
+    input = leaf(6, 8, dtype=torch.float64)  # The two blocks magnify rounding a thousand times.
+    counts = assert_like_eager(lambda x: block(F.dropout(block(x))), input, compiled=compiled, emulated=False)
     assert counts == {"dropout": 3, "alpha_dropout": 2}
 
 

@@ -49,7 +49,7 @@ STEPS = {
     "batch_norm": lambda x: F.batch_norm(x, x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])),
     "group_norm": lambda x: F.group_norm(x, 1) + 3,
     "pool in one dimension": lambda x: F.max_pool1d(x.flatten(2), 1).unflatten(2, x.shape[2:]),
-    "channel_shuffle": lambda x: F.channel_shuffle(x, 1),
+    "channel_shuffle": lambda x: F.channel_shuffle(LAYOUTS["channels_last"](x), 1),
     "logsigmoid": F.logsigmoid,
     "a chunk of a roll": lambda x: x.roll(1, 0).chunk(2, 2)[-1] * 2,
     "tril": lambda x: x.tril() + 1,

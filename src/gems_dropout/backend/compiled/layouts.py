@@ -59,7 +59,8 @@ def _restore_layouts(module: GraphModule) -> None:
     for node, tensor, storage in _tensors_in(module):
         (like,), offset = likenesses[node], tensor.storage_offset()
         is_whole = type(offset) is int and offset == 0 and like.shape and is_dense(like.shape, like.strides)
-        if node.op.startswith("call") and storage not in seen and is_whole:
+        is_new = storage not in seen or like != Likeness.of(tensor)  # Dynamo may take a copy for a view.
+        if node.op.startswith("call") and is_new and is_whole:
             order = memory_order(like.strides)
             with module.graph.inserting_after(node):
                 restored = module.graph.call_function(torch.ops.gems_dropout.laid_out.default, (node, list(order)))
