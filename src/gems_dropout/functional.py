@@ -72,7 +72,7 @@ def _drop(
         training = forcing.training_for(p, training)
     if training and not torch.compiler.is_compiling():
         eagerly = EAGER_DROPOUT_ if inplace else EAGER_DROPOUT
-        output = eagerly(key, generator, p, True, input, inplace, form, shared_dims, masked_dims)
+        output = eagerly(key, generator, p, True, (input, inplace, form, shared_dims, masked_dims))
         if type(output) is not Declined:
             return output
     call_checks.check_call(input, p, key, generator)

@@ -44,12 +44,12 @@ class _Keyed(torch.nn.Module):
 
     def _options(self, key: Key | None) -> dict[str, Any]:
         """A call's own key wins over the module's generator."""
-        p, generator = self.p, self.generator if key is None else None
-        p = float(p) if isinstance(p, torch.Tensor) else p
-        return {"p": p, "training": self._is_training(), "key": key, "generator": generator}
+        (p, training), generator = self._setting(), self.generator if key is None else None
+        p = p if type(p) is float or not isinstance(p, torch.Tensor) else float(p)
+        return {"p": p, "training": training, "key": key, "generator": generator}
 
-    def _is_training(self) -> bool:
-        return self.training
+    def _setting(self) -> tuple[float, bool]:
+        return self.p, self.training
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Keyed":
         """Copies share the generator. With a clone each, the layers of a stack would all draw one mask."""
@@ -177,14 +177,15 @@ class _Fused(_Keyed):
 
     @property
     def p(self) -> float:
-        return getattr(self.dropout, "p", 0.0)  # Some code puts an `Identity` in a dropout's place.
+        return self._setting()[0]
 
     @p.setter
     def p(self, p: float) -> None:
         self.dropout.p = p
 
-    def _is_training(self) -> bool:
-        return self.dropout.training
+    def _setting(self) -> tuple[float, bool]:
+        child = self.dropout  # Some code puts an `Identity` in a dropout's place.
+        return getattr(child, "p", 0.0), child.training
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

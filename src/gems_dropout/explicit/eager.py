@@ -1,6 +1,6 @@
 """Eager calls on the target, which skip the dispatcher and are replayed from plans, backward included."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ class EagerFunction:
         self._struct, self._plan, self._tensors = struct, plan, tensors
         self._planned = PlannedFunction(name, self._decide, writes=writes)
 
-    def __call__(self, key: object, generator: object, p: float, training: bool, *arguments: object) -> Any:
+    def __call__(self, key: object, generator: object, p: float, training: bool, arguments: Iterable[object]) -> Any:
         if key is None:
             return self._planned(generator, *arguments, False, p, training)
         return self._planned(key, *arguments, True, p, training) if generator is None else NOT_PLAIN

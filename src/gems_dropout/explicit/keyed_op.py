@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
 from gems_dropout.explicit.call_checks import check_call
 from gems_dropout.explicit.eager import EagerFunction
@@ -100,9 +101,10 @@ class KeyedOp:
 
     def eagerly(self, arguments: Any, dropping: Dropping) -> Any:
         """The outputs from a plan, or `Declined`. Either way the arguments have been checked."""
-        result = NOT_PLAIN if torch.compiler.is_compiling() else self._eager(*dropping, *arguments.flat())
+        key, generator, p, training = dropping
+        result = NOT_PLAIN if is_compiling() else self._eager(key, generator, p, training, arguments.flat())
         if type(result) is Declined:
-            check_call(arguments.input, dropping.p, dropping.key, dropping.generator)
+            check_call(arguments.input, p, key, generator)
             arguments.check()
         return result
 
