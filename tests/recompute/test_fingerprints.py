@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import gems_dropout
 from gems_dropout import functional, recompute_outputs
 from gems_dropout.recompute.fingerprints import Auditor
-from helpers import BITS, DEVICE, DTYPES, arrangements, assert_same, leaf, shapes
+from helpers import BITS, DEVICE, DTYPES, arrangements, assert_same, leaf, run_python, shapes
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -102,3 +102,29 @@ def test_any_one_bit_shows(device, shape, dtype, data):
     tensor.view(BITS[dtype.itemsize])[where] ^= -(2**bit) if bit == 8 * dtype.itemsize - 1 else 2**bit
     with pytest.raises(RuntimeError, match=VOID):
         auditor.compare(tensor, expected)
+
+
+WRITING_IN_ONE_STEP = """
+import sys, torch, gems_dropout
+gems_dropout.enable(min_elements=0)
+scores = torch.randn(2**12, 2**12, device="cuda", requires_grad=True)
+for step in range(8):
+    with gems_dropout.recompute_outputs():
+        output = torch.nn.functional.dropout(scores.softmax(-1), 0.3)
+        if step == int(sys.argv[1]):
+            output.data[7, 7] += 1
+        loss = output.square().sum()
+    del output
+    loss.backward()
+    print("step", step, scores.grad.sum().item(), flush=True)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.once
+@pytest.mark.parametrize(("step", "is_stopped_by_gpu"), [(1, False), (5, True)])
+def test_no_gradient_of_a_large_step_is_seen_after_a_hidden_write(step, is_stopped_by_gpu):
+    result = run_python("-c", WRITING_IN_ONE_STEP, step)
+    assert result.returncode and "recompute_outputs() rebuilt" in result.stdout + result.stderr
+    assert f"step {step - 1} " in result.stdout and f"step {step} " not in result.stdout
+    assert ("device-side assert" in result.stderr) == is_stopped_by_gpu

@@ -1,7 +1,10 @@
 """Shows that a rebuilt output is the one that was saved. A write through `.data` or NumPy leaves no other trace."""
 
+import functools
+import itertools
 import math
 import zlib
+from collections.abc import Iterator
 
 import torch
 
@@ -18,6 +21,13 @@ from gems_dropout.tiling.strides import extent, memory_order, unshared
 from gems_dropout.tiling.vectors import Layout, Space, Span, layout, locate, span, span_tile
 
 Fingerprint = torch.Tensor | int  # from the kernel, or from the host
+
+AWAITED_PASSES = 2  # of each size
+LEAST_UNAWAITED_ELEMENTS = 2**24  # The host has no lead to lose in a smaller pass.
+_VOID = (
+    "recompute_outputs() rebuilt a dropout's output that is not the one that was saved, so this backward pass is void. "
+    "The input or the output was written through .data, NumPy or a kernel, which autograd cannot see"
+)
 
 VECTORS_PER_THREAD = 8
 SPREAD = tl.constexpr(0x3C6EF372)  # even, so that each weight is odd
@@ -71,12 +81,22 @@ def _on_host(tensor: torch.Tensor) -> int:
     return zlib.crc32(values.view(torch.uint8).numpy().data)
 
 
+@functools.lru_cache(maxsize=1024)
+def _passes_with(elements: int) -> Iterator[int]:
+    return itertools.count()
+
+
 class Auditor:
-    """A GPU raises the alarm in the host's memory, and backward waits for the last comparison only as it ends."""
+    """A GPU raises the alarm in the host's memory, which is read as backward ends.
+
+    Waiting for that costs a step the host's lead over the GPU, over a tenth of its time. So once a large pass has
+    gone well, the GPU reads the alarm itself in the later ones, and stops before anything can use their gradients.
+    """
 
     def __init__(self) -> None:
         self._alarm: torch.Tensor | None = None
-        self._last_comparisons: dict[torch.cuda.Stream, torch.cuda.Event] = {}
+        self._last_comparisons: dict[tuple[int, int], tuple[torch.cuda.Stream, torch.cuda.Event]] = {}
+        self._elements = 0  # that this backward has compared
 
     def fingerprint(self, tensor: torch.Tensor) -> Fingerprint:
         with torch_private.modes_suspended():
@@ -92,21 +112,38 @@ class Auditor:
             return self._conclude(_on_host(tensor) != expected)
         _by_kernel(None, tensor, self._alarm, expected)
         if tensor.is_cuda:
-            stream = torch.cuda.current_stream(tensor.device)
-            self._last_comparisons[stream] = stream.record_event(self._last_comparisons.get(stream))
+            place = (index := tensor.get_device()), torch_private.current_stream_handle(index)
+            if place not in self._last_comparisons:
+                self._last_comparisons[place] = torch.cuda.current_stream(index), torch.cuda.Event()
+            stream, event = self._last_comparisons[place]
+            event.record(stream)
             if torch_private.in_backward():
-                return torch_private.after_backward(self._conclude)
+                self._elements += tensor.numel()
+                return torch_private.after_backward(self._end_backward)
         self._conclude()
+
+    def _end_backward(self) -> None:
+        elements, self._elements = self._elements, 0
+        if elements >= LEAST_UNAWAITED_ELEMENTS and next(_passes_with(elements)) >= AWAITED_PASSES:
+            self._leave_to_the_gpu()
+        elif elements:
+            self._conclude()
+
+    def _leave_to_the_gpu(self) -> None:
+        assert self._alarm is not None
+        while self._last_comparisons:
+            _, (stream, event) = self._last_comparisons.popitem()
+            with torch_private.modes_suspended():
+                torch.cuda.current_stream(stream.device).wait_event(event)
+                torch_private.assert_on_device(self._alarm.to(stream.device, non_blocking=True) == 0, _VOID)
 
     def _conclude(self, differs: bool = False) -> None:
         while self._last_comparisons:
-            self._last_comparisons.popitem()[1].synchronize()
+            _, (_, event) = self._last_comparisons.popitem()
+            event.synchronize()
         if self._alarm is not None and self._alarm.item():
             differs = True
             self._alarm.zero_()
         if differs:
-            raise RuntimeError(
-                "recompute_outputs() rebuilt a dropout's output that is not the one that was saved, so this backward "
-                "pass is void. The input or the output was written in a way that autograd cannot see, such as through "
-                ".data, NumPy or a kernel. Write with ordinary in-place operations, or outside the block"
-            )
+            _passes_with.cache_clear()
+            raise RuntimeError(f"{_VOID}. Write with ordinary in-place operations, or outside the block")

@@ -140,3 +140,9 @@ def test_a_thread_that_waits_for_backward_is_known():
     input.register_hook(look)
     input.sum().backward()
     assert seen == [False, True]
+
+
+def test_an_assertion_carries_its_message():
+    torch_private.assert_on_device(torch.tensor(True), "unused")
+    with pytest.raises(RuntimeError, match="the message"):
+        torch_private.assert_on_device(torch.tensor(False), "the message")

@@ -137,6 +137,15 @@ after_backward: Callable[[Callable[[], None]], None] = _find(
 )
 
 
+def _assert_on_host(condition: torch.Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+# A false tensor stops the GPU with the message, of under 255 bytes, and the host does not wait.
+assert_on_device: Callable[[torch.Tensor, str], None] = _find("_assert_async", _assert_on_host)
+
+
 def in_backward() -> bool:
     return _graph_task() != -1
 
