@@ -224,10 +224,13 @@ def work():
         y = torch.dropout(x, 0.5, True)
         assert torch.equal(y, torch.autograd.grad(y.sum(), x)[0])
         calls += 1
+def answered():
+    op = gems_dropout.stats()["dropout"]
+    return op.triton_calls + op.stock_calls.get(gems_dropout.runtime.reasons.OTHER_THREADS, 0)
 with concurrent.futures.ThreadPoolExecutor() as pool:
     workers = [pool.submit(work) for _ in range(3)]
     switches = 0
-    while switches < 3000 or (gems_dropout.stats()["dropout"].triton_calls < 10 and not workers[0].done()):
+    while switches < 3000 or (answered() < 10 and not workers[0].done()):
         gems_dropout.enable(min_elements=0)
         done.wait(1e-4)
         gems_dropout.disable()
