@@ -21,6 +21,7 @@ from gems_dropout.runtime.reasons import KERNEL_FAILED
 from gems_dropout.runtime.replayers import loaded_plan
 from gems_dropout.runtime.replayers.planned_function import forget_plans
 from gems_dropout.stock import selfcheck
+from gems_dropout.stock.table import OPS
 from helpers import (
     DEVICE,
     DTYPES,
@@ -296,6 +297,14 @@ class NoiseContract(DropoutContract):
             assert_same((output, generator.get_offset()), (expected, 8 + advance))
             assert (output is input) == bool(input._version) == name.endswith("_")
         assert launches
+
+    @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+    def test_the_formula_has_stocks_roundings(self, dtype):
+        input, gpu = values(5, 7, 3, dtype=dtype), reference.Gpu(3, 8, THREADS)
+        ones = torch.ones_like(input).requires_grad_()
+        _, kept = with_gradient(lambda x: reference.stock_dropout(self.name, x * 1, 0.4, gpu)[0], ones)
+        output = OPS[self.name].noise.arithmetic(0.4, dtype).formula(kept != 0, input)
+        assert_same(output, reference.stock_dropout(self.name, input, 0.4, gpu)[0])
 
     def test_the_launchers_edges_draw_nothing(self):
         op, input, state = getattr(ops, self.name), values(4, 8), rng_state()
