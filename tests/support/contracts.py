@@ -40,6 +40,7 @@ from helpers import (
     served,
     shapes,
     values,
+    with_gradient,
 )
 
 _, GOLDEN = recordings.read(ROOT / "tests/golden/stock_cuda.jsonl")
