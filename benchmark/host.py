@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 import gems_dropout
-from benchmark import timing
+from benchmark import fusing, timing
 from benchmark.cases import KEY, P
 from benchmark.contenders import OURS, STOCK, enabled
 from gems_dropout import functional
@@ -145,7 +145,7 @@ def one_off_costs() -> list[dict]:
     with enabled():
         rows.append(("The self-check of a kind of call", None, _median_us([self_check] * 5)))
         rows.append(("The first call with a new shape", 150, _median_us([_calling(F.dropout, x, P)() for x in padded])))
-    return [{"cost": name, "target": target, "us": us} for name, target, us in rows]
+    return [{"cost": name, "target": target, "us": us} for name, target, us in rows + fusing.costs()]
 
 
 def cpu_ms() -> dict[str, float]:

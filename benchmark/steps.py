@@ -13,6 +13,8 @@ from benchmark import timing
 from benchmark.contenders import COMPILED, OURS, STOCK, enabled
 from benchmark.networks import hand_written_encoder
 from benchmark.workloads import WORKLOADS, Workload
+from gems_dropout.fusion.entries import MARK
+from gems_dropout.fusion.marks import Mark
 from gems_dropout.runtime.reasons import NOTHING_TO_DRAW
 
 STOCK_AGAIN = "stock again"
@@ -35,14 +37,9 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(trained, lr=1e-6, fused=True)
 
     @functools.cached_property
-    def _fused_classes(self) -> dict[torch.nn.Module, type]:
-        """Exchanging these is quicker than fusing anew for every turn."""
-        own = {module: type(module) for module in self.model.modules()}
-        gems_dropout.fuse(self.model)
-        fused = {module: type(module) for module in own if type(module) is not own[module]}
-        for module in fused:
-            module.__class__ = own[module]
-        return fused
+    def _marks(self) -> dict[torch.nn.Module, Mark]:
+        """Putting these back keeps what the fused modules have learnt, which fusing anew for every turn would not."""
+        return {each: vars(each).pop(MARK) for each in gems_dropout.fuse(self.model).modules() if MARK in vars(each)}
 
     @contextlib.contextmanager
     def _switched(self, variant: str) -> Iterator[None]:
@@ -50,9 +47,9 @@ class Trainer:
             if variant in (OURS, RECOMPUTED, FUSE):
                 stack.enter_context(enabled())
             if variant == FUSE:
-                for module, fused_class in self._fused_classes.items():
-                    stack.callback(setattr, module, "__class__", type(module))
-                    module.__class__ = fused_class
+                for module, mark in self._marks.items():
+                    vars(module)[MARK] = mark
+                    stack.callback(vars(module).pop, MARK)
             for module in self.model.modules() if variant == DROPOUT_OFF else ():
                 for name in ("p", "dropout"):  # The second is attention's.
                     if isinstance(p := getattr(module, name, None), float):

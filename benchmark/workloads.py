@@ -54,11 +54,12 @@ def gpt2(batch: int, length: int) -> Workload:
     return _language_model(model, input_ids=tokens, labels=tokens)
 
 
-def t5(batch: int, length: int) -> Workload:
-    """T5-small, with targets a quarter as long as the inputs."""
+def t5(batch: int, length: int, **sizes: object) -> Workload:
+    """T5-small by default, with targets a quarter as long as the inputs."""
     import transformers
 
-    model = transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0, use_cache=False))
+    config = transformers.T5Config(decoder_start_token_id=0, use_cache=False, **sizes)
+    model = transformers.T5ForConditionalGeneration(config)
     return _language_model(model, input_ids=_tokens(batch, length), labels=_tokens(batch, length // 4))
 
 
@@ -88,6 +89,8 @@ def lora(batch: int, length: int, *, layers: int = 8) -> Workload:
     return _language_model(model, input_ids=tokens, labels=tokens)
 
 
+FLAN_T5_BASE = {"d_model": 768, "d_ff": 2048, "num_heads": 12, "num_layers": 12, "feed_forward_proj": "gated-gelu"}
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "mlp 256": functools.partial(mlp, 256),
     "bert 32x128": functools.partial(bert, 32, 128),
@@ -96,6 +99,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "bert 32x512, checkpointed": functools.partial(bert, 32, 512, is_checkpointed=True),
     "gpt2 16x1024": functools.partial(gpt2, 16, 1024),
     "t5 32x512": functools.partial(t5, 32, 512),
+    "flan-t5 16x512": functools.partial(t5, 16, 512, **FLAN_T5_BASE),
     "vit 128": functools.partial(vit, 128),
     "encoder 128x256": functools.partial(encoder, 128, 256),
     "lora 8x1024": functools.partial(lora, 8, 1024),

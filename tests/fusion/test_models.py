@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
 from fusing import assert_close_to, assert_faithful, patterns_run, seeded, sites, step, stock, vision_library
+from gems_dropout.fusion.entries import MARK
 from helpers import DEVICE, ON_GPU, assert_same, output_of, rng_state, saved_by, values
 
 NORM, ACTIVATION, RESIDUAL, LINEAR = (
@@ -134,19 +135,17 @@ def test_under_autocast_each_module_keeps_its_dtypes_and_strides(name):
 def test_names_parameters_and_classes_stay_and_unfuse_restores(name):
     def outside(model):
         parameters = [(key, id(each)) for key, each in model.named_parameters(remove_duplicate=False)]
-        attributes = [{key: id(value) for key, value in vars(each).items()} for each in model.modules()]
-        return list(model.state_dict()), parameters, attributes, repr(model)
+        attributes = [{key: id(value) for key, value in vars(each).items() if key != MARK} for each in model.modules()]
+        classes = [(type(each), type(each).forward) for each in model.modules()]
+        return list(model.state_dict()), parameters, attributes, classes, repr(model)
 
     model, inputs, call = built(name)
     expected = step(model, *inputs, call=call)
-    before, classes = outside(model), [type(each) for each in model.modules()]
-    assert gems_dropout.fuse(model) is model
-    once = [type(each) for each in model.modules()]
-    assert [type(each) for each in gems_dropout.fuse(model).modules()] == once != classes
-    assert outside(model) == before and all(map(isinstance, model.modules(), classes))
-    assert list(map(str, once)) == list(map(str, classes))
+    before, keys = outside(model), [[*vars(each)] for each in model.modules()]
+    assert gems_dropout.fuse(gems_dropout.fuse(model)) is model and outside(model) == before
+    assert any(site.pattern for site in gems_dropout.fusion_report(model))
     assert gems_dropout.unfuse(model) is model
-    assert outside(model) == before and [type(each) for each in model.modules()] == classes
+    assert outside(model) == before and [[*vars(each)] for each in model.modules()] == keys
     assert_identical(step(model, *inputs, call=call), expected)
     assert not any(site.pattern for site in gems_dropout.fusion_report(model))
 
@@ -219,9 +218,10 @@ def test_a_pickle_names_the_original_class_and_fuses_again_in_a_new_process(tmp_
     torch.save((gems_dropout.fuse(model), inputs), tmp_path / "model.pt")
     with zipfile.ZipFile(tmp_path / "model.pt") as archive:
         pickletools.dis(archive.read("model/data.pkl"), listing := io.StringIO())
-    ours = {line.split("'")[1] for line in listing.getvalue().splitlines() if "gems_dropout" in line}
+    ours = {line.split("'")[1] for line in listing.getvalue().splitlines() if "gems_dropout." in line}
     assert (
-        ours == {"gems_dropout.fusion.classes revive"} and "transformer TransformerEncoderLayer" in listing.getvalue()
+        ours == {"gems_dropout.fusion.marks restore_mark"}
+        and "transformer TransformerEncoderLayer" in listing.getvalue()
     )
     program = f"""
 import sys, torch
@@ -448,20 +448,33 @@ def test_bad_arguments_are_named_and_change_nothing():
         gems_dropout.fuse(model, exclude=["0", "head"])
     with pytest.raises(TypeError, match="qualified names"):
         gems_dropout.fuse(model, exclude=[model[0]])
-    assert type(model) is nn.Sequential
+    assert not sites(model)[""].pattern
+
+
+def test_an_exact_name_in_exclude_wins_over_its_wildcards():
+    model = nn.ModuleDict({"w[0]": sequential(), "w0": sequential(), "w1": sequential()})
+    assert [name for name, site in sites(gems_dropout.fuse(model, exclude=["w[0]"])).items() if site.pattern] == [
+        "w0",
+        "w1",
+    ]
+    assert [name for name, site in sites(gems_dropout.fuse(model, exclude=["w[1]"])).items() if site.pattern] == [
+        "w[0]",
+        "w0",
+    ]
 
 
 def test_if_fuse_fails_the_model_is_as_it_was():
-    class Stubborn(nn.Sequential):
-        def __setattr__(self, name, value):
-            if name == "__class__":
+    class Stubborn(nn.Tanh):
+        def children(self):
+            if is_stubborn:
                 raise RuntimeError("no")
-            super().__setattr__(name, value)
+            return super().children()
 
-    model = nn.Sequential(sequential(), Stubborn(*sequential()))
+    model, is_stubborn = nn.Sequential(sequential(), Stubborn(), sequential()), True
     with pytest.raises(RuntimeError, match="no"):
         gems_dropout.fuse(model)
-    assert type(model[0]) is nn.Sequential and not any(site.pattern for site in gems_dropout.fusion_report(model))
+    is_stubborn = False
+    assert not any(site.pattern for site in gems_dropout.fusion_report(model))
 
 
 def test_the_report_is_a_table_of_what_holds_dropout():

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from benchmark import fusing
 from helpers import ROOT, output_of, run_python
 
 pytestmark = pytest.mark.once
@@ -23,3 +24,11 @@ def test_the_manuals_tables_and_plots_come_from_the_stored_results(tmp_path):
     assert len(runs) == 5 and all(run["commit"] in manual and run["GPU"] in manual for run in runs.values())
     assert [line for line in report.splitlines() if line.startswith("|") and line not in manual] == []
     assert {plot.name for plot in tmp_path.glob("*.png")} == {plot.name for plot in RESULTS.parent.glob("*.png")}
+
+
+@pytest.mark.parametrize("name", fusing.SITES)
+def test_a_site_and_the_call_that_it_is_compared_with_run_one_kernel_each(launches, name):
+    for call in fusing.site_and_kernel(*fusing.SITES[name]):
+        launches.clear()
+        call()
+        assert len(launches) == 1

@@ -1,11 +1,9 @@
-"""What users stored with the second format opens, and gives what it gave."""
+"""What users stored with the second format opens, and gives what it gave. Fused models are in `tests/fusion/`."""
 
 import pytest
 import torch
 
-from fusing import assert_close_to, patterns_run, step, stock
 from golden.format_2 import write
-from helpers import DEVICE
 
 pytestmark = pytest.mark.once
 
@@ -28,15 +26,6 @@ def test_a_pickled_module(name, no_kernels):
     assert_gives_the_stored_output(name, module)
     assert repr(module) == repr(made_now) and module.state_dict().keys() == made_now.state_dict().keys()
     assert [each.training for each in module.modules()] == [each.training for each in made_now.modules()]
-
-
-def test_a_pickled_fused_model_has_its_weights_and_runs_fused():
-    assert_gives_the_stored_output("fused, in eval", stored("fused.pt").eval())
-    fused, twin = stored("fused.pt").to(DEVICE), write.unfused_model().to(DEVICE)
-    twin.load_state_dict(fused.state_dict())
-    assert_close_to(*[step(each, stored("results.pt")["input"].to(DEVICE), backend=stock) for each in (fused, twin)])
-    patterns = {"dropout, residual, norm", "activation, dropout", "dropout, residual", "dropout, linear"}
-    assert patterns_run(fused) == patterns
 
 
 def test_an_exported_dropout_linear_runs_in_both_directions():

@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import sys
+import warnings
 
 import peft
 import torch
@@ -56,6 +57,37 @@ def check(make, distribute):
         assert not any(site.pattern or site.fused_calls for site in gems_dropout.fusion_report(model))
 
 
+class AddsInPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        config = peft.LoraConfig(r=4, lora_dropout=0.2, target_modules=["1"])
+        self.mlp = peft.inject_adapter_in_model(config, nn.Sequential(nn.Tanh(), nn.Linear(16, 16)))
+
+    def forward(self, x):
+        hidden = self.mlp(x)
+        hidden += x
+        return hidden
+
+
+def check_sharded_blocks():
+    """FSDP2 loses its hook if a view is changed in place, and builds a slice from the class that it finds."""
+
+    def make():
+        return nn.Sequential(AddsInPlace(), AddsInPlace(), nn.Sequential(nn.GELU(), nn.Dropout(), nn.Tanh()))
+
+    def shard(model):
+        mesh = init_device_mesh(DEVICE.type, (dist.get_world_size(),))
+        for module in (model[0].mlp, model[1].mlp, model[2], model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    model = shard(gems_dropout.fuse(seeded(make)))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*view.*")
+        torch.testing.assert_close(trained(model), trained(shard(seeded(make))), rtol=1e-4, atol=1e-4)
+    assert len(patterns_run(model)) == 2 and type(model[2][:2]) is nn.Sequential
+
+
 if __name__ == "__main__":
     backend, world, rank, directory = sys.argv[1:]
     if ON_GPU:
@@ -65,4 +97,6 @@ if __name__ == "__main__":
     ways = [replicated] if ON_GPU and backend == "gloo" else [replicated, sharded]
     for make, distribute in itertools.product([encoder, adapted_encoder], ways):
         check(make, distribute)
+    if sharded in ways:
+        check_sharded_blocks()
     dist.destroy_process_group()

@@ -127,6 +127,15 @@ def seeded(make, *arguments, **keywords):
     return model.to(DEVICE).train()
 
 
+def module_from(text, file):
+    """A Python module with that source."""
+    file.write_text(text)
+    spec = importlib.util.spec_from_file_location(file.stem, file)
+    module = importlib.util.module_from_spec(spec)
+    exec(compile(text, file, "exec"), vars(module))
+    return module
+
+
 @functools.cache
 def vision_library(name):
     """timm or torchvision. scripts/environment.sh installs them apart, since torchvision pins its own PyTorch."""

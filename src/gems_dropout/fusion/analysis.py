@@ -1,17 +1,18 @@
 """Decides how one module is fused, or why it is not. Nothing is changed here."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from gems_dropout.fusion.adapters import peft_lora, sequential
-from gems_dropout.fusion.matching import NO_PATTERN
-from gems_dropout.fusion.reading import source
-from gems_dropout.fusion.records import Fusion
-from gems_dropout.fusion.rewriting import rewrite
-from gems_dropout.fusion.steps import DropoutStep, step_of
-from gems_dropout.runtime.declining import Declined
+from gems_dropout.fusion.fusions import Fusion
+from gems_dropout.fusion.guards.callees import is_step, step_of, unhooked
+from gems_dropout.fusion.reading.source import Unreadable
+from gems_dropout.fusion.steps import DropoutStep
+from gems_dropout.fusion.twins.matching import NO_PATTERN
+from gems_dropout.fusion.twins.methods import fuse_methods
 
 # By name, so that no library has to be imported.
 _ADAPTERS = {adapter.CLASS: adapter.adapt for adapter in (peft_lora, sequential)}
@@ -26,36 +27,44 @@ def own_children(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
         yield from own_children(child) if type(child) in _COLLECTIONS else (child,)
 
 
-def _fusion_for(module: torch.nn.Module, base: type) -> Fusion:
-    owner: Any = next(each for each in base.__mro__ if "forward" in vars(each))
+def owner_of_forward(kind: type) -> type:
+    return next(each for each in kind.__mro__ if "forward" in vars(each))
+
+
+def forward_of(kind: type) -> Any:
+    """Without its decorators."""
+    return inspect.unwrap(vars(owner_of_forward(kind))["forward"])
+
+
+def _fusion_for(module: torch.nn.Module, owner: type, forward: Any) -> Fusion:
     adapt = _ADAPTERS.get(f"{owner.__module__}.{owner.__qualname__}")
-    fusion = adapt(module, owner) if adapt else rewrite(module, vars(owner)["forward"])
-    if fusion.forward and "forward" in vars(module):
-        return Fusion(reason="it has a forward of its own, as when accelerate hooks it: call fuse() before that")
-    if fusion.forward and (
-        isinstance(module, torch.fx.GraphModule) or torch.nn.utils.parametrize.is_parametrized(module)
-    ):
-        return Fusion(reason="PyTorch manages its class, as a GraphModule's or a parametrised module's")
-    return fusion._replace(original=vars(owner)["forward"])
+    fusion = adapt(module, owner) if adapt else fuse_methods(module, forward)
+    own = inspect.unwrap(vars(module).get("forward", forward))  # accelerate's hooks wrap the class's
+    if fusion.twins and getattr(own, "__func__", own) is not forward:
+        return Fusion(reason="it has a forward of its own, in place of its class's")
+    return fusion
 
 
-def analyse(module: torch.nn.Module, base: type) -> Fusion:
-    """`base` is the module's class without fusion. With neither a forward nor a reason, it holds no dropout."""
-    if (
-        type(module) in _COLLECTIONS
-        or isinstance(module, _DROPOUTS)
-        or getattr(getattr(base, "forward", None), "__module__", None) == _OWN_MODULES
-        or type(step_of(module, heeds_hooks=False)) is not Declined
-    ):
+def _names_a_dropout(owner: type) -> bool:
+    return any("dropout" in each.__code__.co_names for each in vars(owner).values() if inspect.isfunction(each))
+
+
+def analyse(module: torch.nn.Module) -> Fusion:
+    if type(module) in _COLLECTIONS or isinstance(module, _DROPOUTS) or is_step(step_of(module)):
+        return Fusion()
+    owner, forward = owner_of_forward(type(module)), forward_of(type(module))
+    if owner.__module__ == _OWN_MODULES:
         return Fusion()
     dropouts = [each for each in own_children(module) if isinstance(each, _DROPOUTS)]
     try:
-        fusion = _fusion_for(module, base)
-    except source.Unreadable as error:
-        fusion = Fusion(reason=str(error) if dropouts else None)
-    if fusion.forward or fusion.reason or not dropouts:
+        fusion = _fusion_for(module, owner, forward)
+    except Unreadable as error:
+        fusion = Fusion(reason=str(error) if dropouts or _names_a_dropout(owner) else None)
+    if fusion.twins or fusion.reason or not dropouts:
         return fusion
-    if any(type(step_of(each, heeds_hooks=False)) is DropoutStep for each in dropouts):
-        return fusion._replace(reason=NO_PATTERN)
+    if any(type(unhooked(step_of(each))) is DropoutStep for each in dropouts):
+        return Fusion(reason=NO_PATTERN)
     kind = type(dropouts[0])
-    return fusion._replace(reason=f"only torch.nn.Dropout is fused, and it has a {kind.__module__}.{kind.__name__}")
+    if kind is torch.nn.Dropout:
+        return Fusion(reason="torch.nn.Dropout's forward, or F.dropout, has been replaced")
+    return Fusion(reason=f"only torch.nn.Dropout is fused, and it has a {kind.__module__}.{kind.__name__}")

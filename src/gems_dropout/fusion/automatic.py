@@ -76,8 +76,10 @@ class AutomaticFusion:
                 warnings.warn(f"gems_dropout: a {type(model).__name__} is not fused: {error!r}", RuntimeWarning, 1)
 
     def _fuse(self, model: torch.nn.Module, changed: Container[int]) -> None:
-        due = [each for each in model.modules() if id(each) in changed or id(each) not in self._names]
-        fuse_modules(each for each in due if not is_ruled_out(each))
+        due = [
+            (name, each) for name, each in model.named_modules() if id(each) in changed or id(each) not in self._names
+        ]
+        fuse_modules({name: each for name, each in due if not is_ruled_out(each)})
         for name, module in model.named_modules(prefix=type(model).__name__):
             if (key := id(module)) not in self._names:
                 self._names[key] = name

@@ -1,17 +1,20 @@
 """`fuse` and `unfuse`."""
 
+import dataclasses
 import fnmatch
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
 from gems_dropout.fusion.analysis import analyse, own_children
-from gems_dropout.fusion.classes import class_for, unfused_class
-from gems_dropout.fusion.records import Fusion, Record, records, remember
-from gems_dropout.fusion.steps import step_of
+from gems_dropout.fusion.entries import MARK
+from gems_dropout.fusion.fusions import Fusion
+from gems_dropout.fusion.guards.callees import is_step, step_of
+from gems_dropout.fusion.likeness import likenesses
+from gems_dropout.fusion.marks import mark_of, new_mark
+from gems_dropout.fusion.records import Record, records, remember
 from gems_dropout.runtime import language
-from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.targets import warn_of_lack
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -19,7 +22,6 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 NOT_FUSED = "fuse() has not been called on it"
 EXCLUDED = "it is excluded"
 CHILD_EXCLUDED = "a child that a kernel might stand in for is excluded"
-TYPE_TESTED = "a forward looks at its exact class, which fusing would change"
 
 
 def check_model(model: object) -> None:
@@ -34,59 +36,45 @@ def _excluded(model: torch.nn.Module, exclude: Any) -> set[torch.nn.Module]:
     named = dict(model.named_modules(remove_duplicate=False))
     excluded: set[torch.nn.Module] = set()
     for pattern in patterns:
-        matches = [module for name, module in named.items() if fnmatch.fnmatchcase(name, pattern)]
+        matches = [pattern] if pattern in named else [name for name in named if fnmatch.fnmatchcase(name, pattern)]
         if not matches:
             raise ValueError(f"exclude has {pattern!r}, which matches no name in model.named_modules()")
-        excluded.update(*[module.modules() for module in matches])
+        excluded.update(*[named[name].modules() for name in matches])
     return excluded
 
 
-def _objection(
-    module: torch.nn.Module, excluded: Collection[torch.nn.Module], type_tested: frozenset[int]
-) -> str | None:
+def _objection(module: torch.nn.Module, excluded: Collection[torch.nn.Module]) -> str | None:
     if module in excluded:
         return EXCLUDED
-    if any(
-        type(step_of(child, heeds_hooks=False)) is not Declined for child in own_children(module) if child in excluded
-    ):
-        return CHILD_EXCLUDED
-    return TYPE_TESTED if id(module) in type_tested else None
+    children = [each for each in own_children(module) if each in excluded] if excluded else []
+    return CHILD_EXCLUDED if any(is_step(step_of(each)) for each in children) else None
 
 
-def _install(fusions: dict[torch.nn.Module, Fusion]) -> None:
-    """All or nothing."""
-    classes = {module: class_for(module, is_fused=bool(fusion.forward)) for module, fusion in fusions.items()}
-    before = {}
-    try:
-        for module, new_class in classes.items():
-            if new_class is not type(module):
-                old_class, module.__class__ = type(module), new_class
-                before[module] = old_class
-    except BaseException:
-        for module, old_class in before.items():
-            module.__class__ = old_class
-        raise
-    for module, fusion in fusions.items():
-        if id(module) in records:
-            records[id(module)].fusion = fusion
-        elif fusion.forward or fusion.reason:
-            remember(module, Record(fusion))
+def _install(module: torch.nn.Module, name: str, fusion: Fusion) -> None:
+    """A module that is fused again goes on counting."""
+    mark, record = mark_of(module), records.get(id(module))
+    vars(module).pop(MARK, None)
+    if record or fusion.twins or fusion.reason:
+        record = record or remember(module, dataclasses.replace(mark.record) if mark else Record())
+        record.name, record.patterns, record.reason = name, fusion.patterns, fusion.reason
+        if fusion.twins:
+            vars(module)[MARK] = new_mark(type(module), record).fill(module, fusion)
 
 
-def fuse_modules(modules: Iterable[torch.nn.Module], excluded: Collection[torch.nn.Module] = ()) -> None:
-    """These alone, and not their children."""
-    fusions = {module: analyse(module, unfused_class(module) or type(module)) for module in modules}
-    type_tested = frozenset().union(*[fusion.type_tested for fusion in fusions.values()])
-    for module, fusion in fusions.items():
-        if fusion.forward and (reason := language.absence or _objection(module, excluded, type_tested)):
-            fusions[module] = Fusion(reason=reason)
-    _install(fusions)
+def fuse_modules(named: Mapping[str, torch.nn.Module], excluded: Collection[torch.nn.Module] = ()) -> None:
+    """These alone, and not their children. Whatever may fail comes before the first change."""
+    numbers = likenesses([*named.values()])
+    fusions = {number: analyse(module) for number, module in dict(zip(numbers, named.values(), strict=True)).items()}
+    for number, (name, module) in zip(numbers, named.items(), strict=True):
+        fusion = fusions[number]
+        reason = fusion.twins and (language.absence or _objection(module, excluded))
+        _install(module, name, Fusion(reason=reason) if reason else fusion)
 
 
 def is_ruled_out(module: torch.nn.Module) -> bool:
     """Whether it was left unfused for a reason that does not lie in the module itself."""
     record = records.get(id(module))
-    return record is not None and record.fusion.reason in (EXCLUDED, CHILD_EXCLUDED, NOT_FUSED, TYPE_TESTED)
+    return record is not None and record.reason in (EXCLUDED, CHILD_EXCLUDED, NOT_FUSED)
 
 
 def fuse(model: Model, *, exclude: Iterable[str] = ()) -> Model:
@@ -99,15 +87,14 @@ def fuse(model: Model, *, exclude: Iterable[str] = ()) -> Model:
     excluded = _excluded(model, exclude)
     if language.absence:
         warn_of_lack("fuse() does nothing")
-    fuse_modules(model.modules(), excluded)
+    fuse_modules(dict(model.named_modules()), excluded)
     return model
 
 
 def unfuse(model: Model) -> Model:
-    """Give each module of the model its own class and `forward` back."""
+    """Make each module of the model run its own code again."""
     check_model(model)
-    seen = [module for module in model.modules() if unfused_class(module) or id(module) in records]
-    _install(dict.fromkeys(seen, Fusion(reason=NOT_FUSED)))
-    for module in seen:
-        remember(module, Record(Fusion(reason=NOT_FUSED)))  # The counts start again.
+    for module in model.modules():
+        if vars(module).pop(MARK, None) or id(module) in records:
+            remember(module, Record(reason=NOT_FUSED))  # The counts start again.
     return model

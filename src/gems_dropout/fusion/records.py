@@ -1,9 +1,8 @@
-"""What is known of each module that `fuse` has seen. It is kept apart, so that the module's own state has no mark."""
+"""What the report says of each module that `fuse` has seen. A record leads to no module, class or function."""
 
 import dataclasses
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
@@ -17,19 +16,11 @@ _IN_THE_REPORT = {
 }
 
 
-class Fusion(NamedTuple):
-    """A module's fused `forward` and the names of its patterns, or else the reason why it has none."""
-
-    forward: Callable | None = None
-    patterns: tuple[str, ...] = ()
-    reason: str | None = None
-    original: object = None  # the `forward` that this was made from
-    type_tested: frozenset[int] = frozenset()  # the ids of the modules whose exact class that `forward` looks at
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Record:
-    fusion: Fusion
+    name: str = ""  # the module's in the model that was fused
+    patterns: tuple[str, ...] = ()
+    reason: str | None = None  # why it has none
     last_fallback: str | None = None
     fused_calls: int = 0
     unfused_calls: int = 0
@@ -44,29 +35,29 @@ class Record:
             self.kernels_missed += 1
             self.last_fallback = _IN_THE_REPORT.get(declined.reason, declined.reason)
 
-    def call(self, original: Callable, module: torch.nn.Module, arguments: tuple, keywords: dict) -> object:
-        forward, run, missed = self.fusion.forward, self.kernels_run, self.kernels_missed
-        if forward is None or not module.training:
-            forward = original
-        elif original is not self.fusion.original:
-            forward = original
-            self.note(Declined("its class's forward has been replaced: call fuse() again"))
-        has_returned = False
-        try:
-            result = forward(module, *arguments, **keywords)
-            has_returned = True
-            return result
-        finally:  # A checkpoint ends its recomputation by raising, perhaps before any kernel is noted.
-            if self.kernels_missed > missed:
-                self.unfused_calls += 1
-            elif self.kernels_run > run:
-                self.fused_calls += 1
-            elif has_returned:
-                self.unfused_calls += 1
-                self.last_fallback = NOT_DROPPING.reason
+    def note_idle_call(self) -> None:
+        self.unfused_calls += 1
+        self.last_fallback = NOT_DROPPING.reason
+
+    def counting(self, forward: Callable[..., object]) -> Callable[..., object]:
+        def counted(*arguments: object, **keywords: object) -> object:
+            run, missed, has_returned = self.kernels_run, self.kernels_missed, False
+            try:
+                result = forward(*arguments, **keywords)
+                has_returned = True
+                return result
+            finally:  # A checkpoint ends its recomputation by raising, perhaps before any kernel is noted.
+                if self.kernels_missed > missed:
+                    self.unfused_calls += 1
+                elif self.kernels_run > run:
+                    self.fused_calls += 1
+                elif has_returned:
+                    self.note_idle_call()
+
+        return counted
 
 
-records: dict[int, Record] = {}  # by the module's id, which is quicker than a weak key
+records: dict[int, Record] = {}  # by the module's id
 
 
 def remember(module: torch.nn.Module, record: Record) -> Record:

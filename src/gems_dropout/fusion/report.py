@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from gems_dropout.fusion.analysis import analyse
-from gems_dropout.fusion.classes import record_of, unfused_class
 from gems_dropout.fusion.installing import NOT_FUSED, check_model
-from gems_dropout.fusion.records import Fusion, Record, records
+from gems_dropout.fusion.marks import mark_of
+from gems_dropout.fusion.records import Record, records
+
+_REPLACED = "its class's forward has been replaced: call fuse() again"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,20 +39,21 @@ class Report(list[Site]):
 
 
 def _record_for(module: torch.nn.Module) -> Record:
-    if unfused_class(module):
-        return record_of(module)
+    if mark := mark_of(module):
+        record = mark.read(module).record
+        return record if mark.is_current(module) else dataclasses.replace(record, patterns=(), reason=_REPLACED)
     if id(module) in records:
         return records[id(module)]
-    fusion = analyse(module, type(module))
-    return Record(Fusion(reason=NOT_FUSED if fusion.forward else fusion.reason))
+    fusion = analyse(module)
+    return Record(reason=NOT_FUSED if fusion.twins else fusion.reason)
 
 
 def site_of(name: str, record: Record | None) -> Site | None:
     """None for a module that holds no dropout."""
-    if not record or not (record.fusion.forward or record.fusion.reason):
+    if not record or not (record.patterns or record.reason):
         return None
-    pattern = "; ".join(dict.fromkeys(record.fusion.patterns)) or None
-    return Site(name, pattern, record.fusion.reason or record.last_fallback, record.fused_calls, record.unfused_calls)
+    pattern = "; ".join(dict.fromkeys(record.patterns)) or None
+    return Site(name, pattern, record.reason or record.last_fallback, record.fused_calls, record.unfused_calls)
 
 
 def merged(sites: Iterable[Site]) -> Report:

@@ -1,6 +1,5 @@
 """Remembers a tensor without keeping its memory alive."""
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from gems_dropout.runtime.private.torch_private import version
-from gems_dropout.runtime.replayers.native import loading
+from gems_dropout.runtime.versions import version_counter
 from gems_dropout.tiling.strides import Ints
 
 
@@ -29,14 +28,6 @@ class View(NamedTuple):
         return empty.set_(storage, self.offset, self.shape, self.strides)
 
 
-def _version_counter(tensor: torch.Tensor) -> Callable[[], int]:
-    if loading.module is not None:
-        return loading.module.VersionCounter(tensor)
-    alias = tensor.detach()
-    alias.data = tensor.new_empty(0)  # This keeps the shared version counter.
-    return functools.partial(version, alias)
-
-
 class Sighting:
     """A tensor as it was at one moment."""
 
@@ -44,7 +35,7 @@ class Sighting:
         storage = tensor.untyped_storage()
         self.view, self.storage = View.of(tensor), weakref.ref(storage, when_freed)
         self.nbytes, self._address = storage.nbytes(), storage.data_ptr()
-        self._version, self._version_now = version(tensor), _version_counter(tensor)
+        self._version, self._version_now = version(tensor), version_counter(tensor)
 
     @property
     def changed(self) -> bool:

@@ -1,12 +1,12 @@
 """A fused op on stock's mask, which is what `fuse` calls."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from gems_dropout.ops.common.redrawing import Redrawing
+from gems_dropout.ops.common.structs import Struct
 from gems_dropout.ops.fused.description import BackwardCall, Drop, ForwardCall, FusedOp, Results, results_by_formula
 from gems_dropout.ops.fused.planning import plan_fused
 from gems_dropout.rng.mask import Mask
@@ -30,7 +30,7 @@ class StandingIn(NamedTuple):
 
 class _StocksDraw:
     def __init__(self, dropped: TensorSpec, p: float) -> None:
-        self._dropped, self._p = dropped, p
+        self._dropped, self._p, self._scale = dropped, p, 1 / (1 - p)
         self._redraw: Redrawing | None = None
 
     def draw(self, draft: Draft, *, is_needed_again: bool) -> Mask:
@@ -39,15 +39,15 @@ class _StocksDraw:
         self._device = draft.device
         if is_needed_again:
             self._redraw = Redrawing(mask, dropped.shape, preserved_strides(dropped.shape, dropped.strides))
-        return mask._replace(scale=1 / (1 - self._p))
+        return mask._replace(scale=self._scale)
 
     def backward(self, call: BackwardCall, draw: Draw, *held: torch.Tensor) -> Results[torch.Tensor]:
         keep = self._redraw(draw, self._device, *held) if self._redraw else None
-        return results_by_formula(call, Drop(keep, 1 / (1 - self._p)))
+        return results_by_formula(call, Drop(keep, self._scale))
 
 
-def on_stocks_mask(name: str, op: FusedOp, operands: type) -> Callable[..., torch.Tensor | Declined]:
-    """A function of p and the fields of `operands`, a struct whose `as_call(device)` gives a `StandingIn`."""
+def on_stocks_mask(name: str, op: FusedOp, operands: type[Struct]) -> Callable[..., torch.Tensor | Declined]:
+    """A function of p and, by name, the fields of `operands`, a struct whose `as_call(device)` gives a `StandingIn`."""
 
     def decide(generator: None, p: float, *fields: object) -> Plan:
         input, *others = tensors = [each for each in fields if isinstance(each, torch.Tensor)]
@@ -56,9 +56,11 @@ def on_stocks_mask(name: str, op: FusedOp, operands: type) -> Callable[..., torc
         if any(each.device != input.device for each in others):
             raise Declined("its tensors are on several devices")
         draft, (_, _, *specs) = draft_for(generator, p, *fields)
-        call, dropped = operands(*specs).as_call(draft.device)
+        call, dropped = operands(*specs).as_call(draft.device)  # type: ignore[attr-defined]
         # Both passes of a reentrant checkpoint have to round alike.
         return plan_fused(op, draft, call, _StocksDraw(dropped, p), always_alike=True)
 
-    # The fusion report shows why a call was declined.
-    return functools.partial(PlannedFunction(f"fused {name}", decide, counted=()), None)
+    planned = PlannedFunction(f"fused {name}", decide, counted=())  # The fusion report shows why a call was declined.
+    # Making the struct itself would be a fifth of a warm site's host time.
+    fields = ", ".join(operands.__match_args__)
+    return eval(f"lambda p, *, {fields}: call(None, p, {fields})", {"call": planned.__call__})

@@ -55,11 +55,32 @@ def test_error_is_at_most_twice_stocks(launches, base, setting):
     assert {"dropout_linear_kernel", "dropout_linear_backward_kernel"} <= set(launches)
 
 
-def test_only_the_input_itself_is_saved():
-    model, input = gems_dropout.fuse(lora(dtype=torch.bfloat16)), leaf(50, 72, dtype=torch.bfloat16)
+def test_only_the_input_itself_is_saved(monkeypatch):
+    monkeypatch.setattr("gems_dropout.fusion.saved_inputs.MAX_BYTES_ALWAYS_COPIED", 0)
+    model, input = gems_dropout.fuse(lora(dtype=torch.bfloat16)), leaf(50, 72, dtype=torch.bfloat16) + 1
     with torch.autocast(input.device.type, torch.bfloat16):
+        model(input).sum().backward()
         saved = saved_by(lambda: model(input))
     assert [each.data_ptr() for each in saved if each.shape == input.shape] == [input.data_ptr()]
+
+
+@pytest.mark.parametrize("base", [nn.Linear, Conv1D])
+@pytest.mark.parametrize("shape", [(72,), (5, 72), (3, 5, 72)])
+def test_the_result_is_no_view(base, shape):
+    model = gems_dropout.fuse(lora(base))
+    assert model(leaf(*shape))._base is None and patterns_run(model)
+
+
+def test_what_the_bases_hook_changes_counts_in_the_same_call():
+    def hooked(model, p):
+        dropout = layer(model).lora_dropout.default
+        layer(model).base_layer.register_forward_hook(lambda *_: setattr(dropout, "p", p))
+        return model
+
+    for p in (0.7, 0.0):
+        fused, model = hooked(gems_dropout.fuse(lora()), p), hooked(lora(), p)
+        assert_close_to(*[step(each, values(9, 72), backend=stock) for each in (fused, model)])
+        assert sites(fused)[LAYER].fused_calls == (p > 0)
 
 
 @pytest.mark.parametrize(

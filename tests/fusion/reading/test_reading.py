@@ -1,10 +1,13 @@
 """A pattern is found by what `forward` computes, and all else that `forward` does is honoured on each call."""
 
+import contextlib
 import copy
+import cProfile
 import functools
-import importlib.util
 import inspect
+import pstats
 import traceback
+import weakref
 
 import pytest
 import torch
@@ -12,8 +15,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import gems_dropout
-from fusing import assert_close_to, assert_faithful, patterns_run, seeded, sites, step, stock
-from helpers import values
+from fusing import assert_close_to, assert_faithful, module_from, patterns_run, seeded, sites, step, stock
+from gems_dropout.fusion.reading.method import read
+from helpers import saved_by, values
 
 NORM, ACTIVATION, RESIDUAL, LINEAR = (
     "dropout, residual, norm",
@@ -30,10 +34,6 @@ class Parts(nn.Module):
         self.dropout, self.norm, self.act = nn.Dropout(0.3), nn.LayerNorm(16), nn.GELU()
         self.dropouts = nn.ModuleDict({"first": nn.Dropout(0.2)})
         self.p, self.gain, self.flag = 0.4, 2.0, True
-
-    @property
-    def noise(self):
-        return F.dropout(torch.ones_like(self.norm.weight))
 
 
 def inputs():
@@ -127,7 +127,54 @@ class Branches(Parts):
         return self.norm(self.dropout(x) + r)
 
 
+class TestsItsType(Parts):
+    __test__ = False
+
+    def forward(self, x, r):
+        return (self.dropout(x) + r) * (type(self) is TestsItsType)
+
+
+class NamesWhatFollows(Parts):
+    def forward(self, x, r):
+        x = self._tail(*[x], scale=2)
+        x: torch.Tensor = self.wide(x + r[None, :][0])
+        return x
+
+    def _tail(self, x, *, scale=1):
+        x = self.dropout(x * scale)
+        return x
+
+
+class InheritsDecorated(Decorated):
+    def forward(self, x, r):
+        return super().forward(x, r) + r
+
+
+class Chooses(Parts):
+    def forward(self, x, r):
+        with torch.enable_grad():
+            match self.flag:
+                case True:
+                    x = self.norm(self.dropout(x) + r) if self.gain else x
+        return x
+
+
+class HandsOnAHelper(Parts):
+    def forward(self, x, r):
+        return functools.reduce(self._join, [x, r])
+
+    def _join(self, x, r):
+        x = self.dropout(x)
+        unused = None  # noqa: F841
+        return F.layer_norm(x + r, [16])
+
+
 FOUND = {
+    TestsItsType: {RESIDUAL},
+    NamesWhatFollows: {RESIDUAL},
+    InheritsDecorated: {ACTIVATION},
+    Chooses: {NORM},
+    HandsOnAHelper: {NORM},
     Bert: {NORM},
     Functional: {NORM},
     AddsInPlace: {NORM},
@@ -167,11 +214,6 @@ class DrawsInBetween(Parts):
         return x + r
 
 
-class DrawsInTheResidual(Parts):
-    def forward(self, x, r):
-        return self.dropout(x) + self.noise * r
-
-
 class DrawsFirstInTheStatement(Parts):
     def forward(self, x, r):
         x = self.dropout(x)
@@ -184,13 +226,6 @@ class ChangesTheInput(Parts):
         dropped = self.dropout(x)
         x.zero_()
         return dropped + r
-
-
-class ChangesTheInputLater(Parts):
-    def forward(self, x, r):
-        x = x * 2
-        x += self.other(self.dropout(x))
-        return x
 
 
 class AddsIntoTheResidual(Parts):
@@ -258,9 +293,51 @@ class ReadsItsVariables(Parts):
         return r * locals()["hidden"]
 
 
-class TestsItsType(Parts):
+class AddsInALoop(Parts):
     def forward(self, x, r):
-        return (self.dropout(x) + r) * (type(self) is TestsItsType)
+        left = 3
+        hidden = self.dropout(self.dense(x))
+        while left:
+            x = hidden + x
+            left -= 1
+        return x
+
+
+class AddsInAnElseBranch(Parts):
+    def forward(self, x, r):
+        hidden = self.dropout(self.dense(x))
+        if not self.flag:
+            pass
+        else:
+            other = torch.rand_like(x)
+            x = hidden + other
+        return x
+
+
+class IsReadByAHandler(Parts):
+    def forward(self, x, r):
+        try:
+            hidden = self.dropout(x)
+            r = hidden + r
+            hidden = r[99]
+        except IndexError:
+            return hidden
+
+
+class SwallowsAnError(Parts):
+    def forward(self, x, r):
+        with contextlib.suppress(IndexError):
+            hidden = self.dropout(x)
+            r = hidden + r
+            hidden = r[99]
+        return hidden
+
+
+class ReadsItsVariablesByDefault(Parts):
+    def forward(self, x, r):
+        hidden = self.dropout(x)
+        r = hidden + r
+        return r * vars()["hidden"]
 
 
 class IsTooWide(Parts):
@@ -272,10 +349,8 @@ LEFT_ALONE = [
     UsesItTwice,
     ReturnsIt,
     DrawsInBetween,
-    DrawsInTheResidual,
     DrawsFirstInTheStatement,
     ChangesTheInput,
-    ChangesTheInputLater,
     AddsIntoTheResidual,
     ReadsItInTheNextTurn,
     LeavesTheLoop,
@@ -284,7 +359,11 @@ LEFT_ALONE = [
     MayNotAdd,
     ScalesTheSum,
     ReadsItsVariables,
-    TestsItsType,
+    AddsInALoop,
+    AddsInAnElseBranch,
+    IsReadByAHandler,
+    SwallowsAnError,
+    ReadsItsVariablesByDefault,
     IsTooWide,
 ]
 
@@ -292,26 +371,12 @@ LEFT_ALONE = [
 @pytest.mark.parametrize("make", LEFT_ALONE)
 def test_what_would_change_is_left_alone_with_a_reason(make):
     fused = assert_faithful(seeded(make), *inputs())
-    assert type(fused) is make and sites(fused)[""].pattern is None and sites(fused)[""].reason
-
-
-def test_a_child_whose_class_is_tested_keeps_it():
-    class Parent(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.tested, self.named = Bert(), Bert()
-
-        def forward(self, x, r):
-            return self.tested(x, r) * (type(self.tested) is Bert) + len(type(self.named).__name__) * self.named(x, r)
-
-    report = sites(assert_faithful(seeded(Parent), *inputs()))
-    assert "exact class" in report["tested"].reason and report["named"].fused_calls == 1
+    assert sites(fused)[""].pattern is None and sites(fused)[""].reason
 
 
 def test_attributes_arguments_and_branches_count_on_each_call():
     model = seeded(Branches)
     fused = gems_dropout.fuse(copy.deepcopy(model))
-    assert vars(fused).keys() == vars(model).keys()
     calls = [lambda m, x, r: m(x), lambda m, x, r: m(x, [r]), lambda m, x, r: m(r=r, x=x, extra=r)]
     for changes in ({}, {"gain": -0.5}, {"flag": False}):
         for each in (model, fused):
@@ -327,7 +392,21 @@ def test_a_replaced_helper_is_called():
     for each in (model, fused):
         each._HasHelpers__branch = torch.sin
     assert_close_to(*[step(each, *inputs(), backend=stock) for each in (fused, model)])
-    assert sites(fused)[""].unfused_calls == 1
+    assert sites(fused)[""].unfused_calls == 1 and "__branch has been replaced" in sites(fused)[""].reason
+
+
+def test_a_helpers_new_defaults_count():
+    class Model(Parts):
+        def forward(self, x, r):
+            return r + self.branch(x)
+
+        def branch(self, x, scale=1):
+            return self.dropout(x * scale)
+
+    model = seeded(Model)
+    fused = gems_dropout.fuse(copy.deepcopy(model))
+    Model.branch.__defaults__ = (3,)
+    assert_close_to(*[step(each, *inputs(), backend=stock) for each in (fused, model)])
 
 
 @pytest.mark.parametrize(("owner", "reason"), [(Bert, "forward has been replaced"), (nn.LayerNorm, "LayerNorm")])
@@ -375,28 +454,88 @@ class Block(torch.nn.Module):
 """
 
 
-@pytest.mark.parametrize(
-    ("result", "pattern"), [("2 * self.norm(x)", NORM), ("self.norm(x), x", RESIDUAL), ("x if r is None else r", None)]
-)
-def test_without_source_a_forward_is_fused_unless_it_can_branch(result, pattern):
+def test_without_source_a_forward_stays_unfused_and_says_why():
     namespace = {}
-    exec(SOURCE.format(result=result), namespace)
-    model = seeded(namespace["Block"])
-    fused = assert_faithful(model, *inputs())
-    model.gain = fused.gain = 0.5
-    assert_close_to(*[step(each, *inputs(), backend=stock) for each in (fused, model)])
-    site = sites(fused)[""]
-    assert (site.pattern, site.fused_calls) == (pattern, 2) if pattern else "source" in site.reason
+    exec(SOURCE.format(result="x * {'a2.0': 5.0}.get('a{}'.format(self.gain), 1.0)"), namespace)
+    site = sites(assert_faithful(seeded(namespace["Block"]), *inputs()))[""]
+    assert site.pattern is None and "source of Block.forward is missing" in site.reason
 
 
-@pytest.mark.parametrize("result", ["self.norm(x)", "self.norm(x) if self.gain else x"])
-def test_a_file_that_was_edited_since_its_import_is_not_believed(tmp_path, result):
-    file = tmp_path / "edited.py"
-    file.write_text(SOURCE.format(result=result))
-    spec = importlib.util.spec_from_file_location("edited", file)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    file.write_text(SOURCE.format(result=result).replace("-x * self.gain", "+x * self.gain"))
-    assert_faithful(seeded(module.Block), *inputs())
+@pytest.mark.parametrize(
+    "edit", [("-x * self", "+x * self"), ("x * 2", "x * 2.0"), ("x, r)", "x, *, r)"), ("x += r", "x += (")]
+)
+def test_a_file_that_was_edited_since_its_import_is_not_believed(tmp_path, edit):
+    text, file = SOURCE.format(result="self.norm(x * 2)"), tmp_path / "edited.py"
+    make = module_from(text, file).Block
+    file.write_text(text.replace(*edit))
+    assert "not the code that runs" in sites(assert_faithful(seeded(make), *inputs()))[""].reason
+
+
+@pytest.mark.parametrize(("terms", "is_fused"), [(90, True), (600, False)])
+def test_a_sum_of_very_many_terms_stays_unfused_with_a_reason(tmp_path, terms, is_fused):
+    make = module_from(SOURCE.format(result=" + ".join(["x"] * terms)), tmp_path / "long.py").Block
+    site = sites(assert_faithful(seeded(make), *inputs()))[""]
+    assert site.fused_calls if is_fused else "more than 100 levels" in site.reason
+
+
+def test_blocks_that_python_cannot_nest_any_deeper_stay_unfused_with_a_reason(tmp_path):
+    def program(depth):
+        loops = "".join(f"{' ' * (8 + at)}for _ in [0]:\n" for at in range(depth))
+        return SOURCE.format(result="x").replace("        x += r\n", f"{loops}{' ' * 60}x = self.dropout(x) + r\n")
+
+    with pytest.raises(SyntaxError, match="too many statically nested"):
+        for depth in range(50):
+            make = module_from(program(depth + 1), tmp_path / f"deep_{depth}.py").Block
+    assert "cannot be rewritten" in sites(assert_faithful(seeded(make), *inputs()))[""].reason
+
+
+def test_the_work_of_reading_grows_as_the_forward_does(tmp_path):
+    def calls_made(blocks):
+        block = "        h{0} = self.dropout(self.dense(x))\n        x = self.norm(h{0} + x)\n        if r: x = -x\n"
+        text = SOURCE.format(result="x").replace("        x += r\n", "".join(map(block.format, range(blocks))))
+        model = module_from(text, tmp_path / f"blocks_{blocks}.py").Block()
+        with cProfile.Profile() as profile:
+            gems_dropout.fuse(model)
+        assert sites(model)[""].pattern == NORM
+        return pstats.Stats(profile).total_calls
+
+    calls_made(1)
+    assert calls_made(200) < 11 * calls_made(20)
+
+
+def test_a_class_is_read_once_and_modules_that_differ_are_told_apart(monkeypatch):
+    class Model(Parts):
+        def forward(self, x, r):
+            return self.norm(self.dropout(x) + r)
+
+    model, parsed, parse = nn.ModuleList(Model() for _ in range(30)), [], inspect.getsourcelines
+    model[7].norm = nn.Tanh()
+    monkeypatch.setattr(inspect, "getsourcelines", lambda code: parsed.append(code) or parse(code))
+    assert [site.pattern for site in sites(gems_dropout.fuse(model)).values()] == [NORM] * 7 + [RESIDUAL] + [NORM] * 22
+    assert len(parsed) == len(set(parsed)) > 0
+
+
+def test_a_twin_holds_no_tensor_longer_than_the_modules_own_code():
+    class Model(Parts):
+        def forward(self, x, r):
+            hidden = self.noted(x * 2)
+            hidden = self.dropout(self.dense(hidden))
+            x = self.norm(hidden + r)
+            x = self.dropout(self.noted(x * 3)) + self.noted(r)
+            x = self.noted(x * 1) + self.dropout(self.noted(x * 1))
+            self.alive = [each() is not None for each in self.seen]
+            return x
+
+        def noted(self, tensor):
+            self.seen.append(weakref.ref(tensor))
+            return tensor
+
+    model, fused = seeded(Model), gems_dropout.fuse(seeded(Model))
+    for each in (model, fused):
+        each.seen = []
+        with torch.no_grad():
+            each(*inputs())
+    assert fused.alive == model.alive == [False, False, True, False, False] and sites(fused)[""].fused_calls
 
 
 def test_the_signature_and_a_tracebacks_lines_are_the_users_own():
@@ -405,3 +544,63 @@ def test_the_signature_and_a_tracebacks_lines_are_the_users_own():
     with pytest.raises(RuntimeError) as error:
         fused(values(6, 16), values(5, 16))
     assert "return self.norm(self.dropout(x) + r)" in [frame.line for frame in traceback.extract_tb(error.tb)]
+
+
+def test_each_forward_of_pytorchs_own_can_be_read():
+    classes = [each for each in vars(nn).values() if isinstance(each, type) and "forward" in vars(each)]
+    assert nn.MultiheadAttention in classes
+    for each in classes:
+        assert read(inspect.unwrap(each.forward)).tree.name == each.forward.__name__
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.dropout, self.same, self.down = (
+            nn.Linear(16, 200),
+            nn.Dropout(),
+            nn.Identity(),
+            nn.Linear(200, 200),
+        )
+
+
+class PassesItOn(Mlp):
+    def forward(self, x):
+        hidden = self.dropout(self.up(x).relu())
+        hidden = self.same(hidden)
+        if hidden.dtype != x.dtype:
+            hidden = hidden.to(x.dtype)
+        return self.down(hidden)
+
+
+class LeaksIt(Mlp):
+    def forward(self, x):
+        hidden = self.dropout(self.up(x).relu())
+        self.leaked = hidden
+        return self.down(hidden)
+
+
+class MayJumpPastTheLinear(Mlp):
+    def forward(self, x):
+        for _ in range(1):
+            hidden = self.dropout(self.up(x).relu())
+            if x is None:
+                break
+            hidden = self.down(hidden)
+        return hidden
+
+
+class PicksTheLinearLater(Mlp):
+    def forward(self, x):
+        hidden = self.dropout(self.up(x).relu())
+        down = self.down
+        return down(hidden)
+
+
+@pytest.mark.parametrize(
+    ("make", "count"), [(PassesItOn, 1), (LeaksIt, 2), (MayJumpPastTheLinear, 2), (PicksTheLinearLater, 2)]
+)
+def test_relus_output_is_saved_only_if_nothing_but_a_linear_can_see_it(make, count):
+    fused = assert_faithful(seeded(make), values(6, 16))
+    saved = saved_by(lambda: fused(values(6, 16)))
+    assert len({each.data_ptr() for each in saved if each.shape == (6, 200)}) == count and patterns_run(fused)

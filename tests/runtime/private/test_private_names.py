@@ -86,13 +86,43 @@ def test_a_checkpoint_shows_its_frame():
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
 def test_each_kind_of_hook_shows(kind):
+    def is_only_forward():
+        return eval(torch_private.IS_ONLY_FORWARD, {"own": vars(module), **torch_private.GLOBAL_HOOKS})
+
     module, everywhere = torch.nn.Tanh(), torch.nn.modules.module
     for register in getattr(module, f"register_{kind}_hook"), getattr(everywhere, f"register_module_{kind}_hook"):
-        assert torch_private.is_only_forward(module)
+        assert is_only_forward()
         with register(print):
-            assert not torch_private.is_only_forward(module)
+            assert not is_only_forward()
     module.compile()
-    assert not torch_private.is_only_forward(module) and hasattr(module, torch_private.REPLICATE)
+    assert not is_only_forward() and torch.nn.Module.__call__ is torch_private.MODULE_CALL
+
+
+def test_a_modules_members_are_where_we_look():
+    module = torch.nn.BatchNorm1d(2)
+    module.child, own = torch.nn.Tanh(), vars(module)
+    assert own[torch_private.PARAMETERS]["bias"] is module.bias and own[torch_private.CHILDREN] == {
+        "child": module.child
+    }
+    assert own[torch_private.BUFFERS]["running_var"] is module.running_var
+
+
+def test_builtins_are_pytorchs_own_functions():
+    found = map(torch_private.builtin, ("torch.relu", "F.linear", "Tensor.__add__"))
+    assert [*found] == [torch.relu, torch.nn.functional.linear, torch.Tensor.__add__]
+
+
+def test_a_tensor_is_reshaped_without_a_view_or_a_copy():
+    flat = leaf(6) * 1
+    shaped = torch_private.reshaped_anew(flat, (2, 3))
+    assert (shaped._base, shaped.shape, shaped.data_ptr()) == (None, (2, 3), flat.data_ptr())
+
+
+def test_dispatch_modes_can_be_removed_for_a_while():
+    with torch_private.dispatch_mode(lambda op, *arguments, **keywords: op(*arguments, **keywords)):
+        with torch_private.dispatch_modes_removed():
+            assert torch_private.is_plain_thread()
+        assert not torch_private.is_plain_thread()
 
 
 def test_function_modes_show_except_the_default_device():
@@ -122,7 +152,7 @@ def test_without_the_partitioners_function_a_memory_budget_is_refused(monkeypatc
 
 def test_a_replica_is_known():
     module = torch.nn.Dropout()
-    assert [torch_private.is_replica(each) for each in (module, getattr(module, torch_private.REPLICATE)())] == [0, 1]
+    assert [torch_private.is_replica(each) for each in (module, module._replicate_for_data_parallel())] == [0, 1]
 
 
 def test_gpus_are_counted_as_pytorch_counts_them():

@@ -1,11 +1,22 @@
 """Notices when a library's code is no longer what an adapter was written for."""
 
+import ast
+import functools
+import hashlib
+
 from gems_dropout.fusion.reading import source
+
+
+@functools.lru_cache(maxsize=source.MAX_FUNCTIONS)
+def digest(definition: source.Definition) -> str:
+    """Changes with what the function does, and not with its comments, annotations or layout."""
+    body = "\n".join(map(ast.unparse, source.tree_of(definition).body))
+    return hashlib.sha256(body.encode()).hexdigest()[:12]
 
 
 def check_unchanged(owner: type, digests: dict[str, set[str]]) -> None:
     """Each named method must have one of its digests."""
     for name, known in digests.items():
-        if source.digest(getattr(owner, name, None)) not in known:
+        if digest(source.Definition.of(getattr(owner, name, None))) not in known:
             library = owner.__module__.partition(".")[0]
             raise source.Unreadable(f"{library}'s {owner.__name__}.{name} is not the code that fuse() was written for")

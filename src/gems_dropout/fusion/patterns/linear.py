@@ -6,6 +6,7 @@ from typing import Generic
 import torch
 
 from gems_dropout.fusion.patterns.pattern import Around, Bias, Outcome, Pattern
+from gems_dropout.fusion.saved_inputs import Watch
 from gems_dropout.fusion.steps import DropoutStep, LinearStep
 from gems_dropout.ops.common.structs import Struct, T
 from gems_dropout.ops.fused.dropout_linear import DROPOUT_LINEAR, LinearCall
@@ -20,6 +21,7 @@ from gems_dropout.tiling.strides import preserved_strides
 @dataclasses.dataclass
 class _Projected(Struct, Generic[T]):
     input: T
+    kept: T  # the input or its copy
     weight: T
     bias: T | None
     alias: T | None
@@ -37,7 +39,7 @@ class _Projected(Struct, Generic[T]):
         ):
             raise Declined("the dtypes of its input and its Linear do not go together")
         cast = TensorSpec(input.slot, dtype, input.shape, preserved_strides(input.shape, input.strides))
-        call = LinearCall(input, weight, bias, self.autocast or dtype, self.tf32, self.alias)
+        call = LinearCall(self.kept, weight, bias, self.autocast or dtype, self.tf32, self.alias)
         return StandingIn(call, dropped=input if dtype == input.dtype else cast)
 
 
@@ -45,16 +47,36 @@ _fused = on_stocks_mask("dropout, linear", DROPOUT_LINEAR, _Projected)
 
 
 def drop_into(
-    linear: LinearStep, input: torch.Tensor, p: float, *, dtype: torch.dtype, alias: torch.Tensor | None = None
+    linear: LinearStep,
+    input: torch.Tensor,
+    p: float,
+    watch: Watch,
+    *,
+    dtype: torch.dtype,
+    alias: torch.Tensor | None = None,
 ) -> Outcome:
     """`linear(dropout(input.to(dtype)))`, with an `alias` as `LinearCall` takes it."""
-    autocast = autocast_type(input)
-    operands = _Projected(input, linear.weight, linear.bias, alias, dtype, autocast, uses_tf32(autocast or dtype))
-    return _fused(p, *operands.flat())
+    weight, autocast = linear.weight, autocast_type(input)
+
+    def run(kept: torch.Tensor) -> Outcome:
+        return _fused(
+            p,
+            input=input,
+            kept=kept,
+            weight=weight,
+            bias=linear.bias,
+            alias=alias,
+            dropped_dtype=dtype,
+            autocast=autocast,
+            tf32=uses_tf32(autocast or dtype),
+        )
+
+    is_saved = weight.requires_grad and weight.dim() == 2 and takes_rank(weight.shape[0])
+    return watch.saving(input, run) if is_saved else run(input)
 
 
 def _run(input: torch.Tensor, around: Around, dropout: DropoutStep, linear: LinearStep) -> Outcome:
-    return drop_into(linear, input, dropout.p, dtype=input.dtype)
+    return drop_into(linear, input, dropout.p, around.watch, dtype=input.dtype)
 
 
 def _is_narrow(dropout: DropoutStep, linear: LinearStep) -> bool:
@@ -62,4 +84,4 @@ def _is_narrow(dropout: DropoutStep, linear: LinearStep) -> bool:
     return isinstance(weight, torch.Tensor) and not torch.nn.parameter.is_lazy(weight) and takes_rank(len(weight))
 
 
-LINEAR = Pattern("dropout, linear", (DropoutStep, LinearStep), _run, _is_narrow, Bias.IGNORED, saves_input=True)
+LINEAR = Pattern("dropout, linear", (DropoutStep, LinearStep), _run, _is_narrow, Bias.IGNORED)

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Generic
 
 import torch
-import torch.nn.functional as F
 
-from gems_dropout.fusion.patterns.pattern import Around, Bias, Outcome, Pattern
+from gems_dropout.fusion.patterns.pattern import Around, Bias, Outcome, Pattern, check_bias
 from gems_dropout.fusion.patterns.residual import sum_strides
-from gems_dropout.fusion.steps import AddStep, DropoutStep, NormStep
+from gems_dropout.fusion.steps import AddStep, DropoutStep, NormStep, layer_norm, rms_norm
 from gems_dropout.ops.common.structs import Struct, T
 from gems_dropout.ops.fused.dropout_add_norm import DROPOUT_ADD_NORM, NormCall
 from gems_dropout.ops.fused.dropout_add_norm.planners import MAX_ROW
@@ -30,7 +29,7 @@ def _stocks_dtype(
     tensors: list = [each and torch.ones(1, dtype=each, device=device) for each in dtypes]
     total, weight, bias = tensors
     try:
-        return (F.layer_norm(total, (1,), weight, bias) if centred else F.rms_norm(total, (1,), weight)).dtype
+        return (layer_norm(total, (1,), weight, bias) if centred else rms_norm(total, (1,), weight)).dtype
     except RuntimeError:
         return None
 
@@ -61,6 +60,7 @@ class _Normalised(Struct, Generic[T]):
             raise Declined("its sum is not row-major, which RMSNorm's result would follow")
 
     def as_call(self: "_Normalised[TensorSpec]", device: torch.device) -> StandingIn:
+        check_bias(self.input, self.input_bias)
         self._check()
         total_dtype, wide = sum_dtype(self.input, self.residual), arithmetic_type(self.input.dtype)
         dtypes = total_dtype, self.weight.dtype if self.has_own_weight else None, self.bias.dtype if self.bias else None
@@ -86,7 +86,8 @@ _fused = on_stocks_mask("dropout, residual, norm", DROPOUT_ADD_NORM, _Normalised
 
 
 def _run(input: torch.Tensor, around: Around, dropout: DropoutStep, add: AddStep, norm: NormStep) -> Outcome:
-    operands = _Normalised(
+    return _fused(
+        dropout.p,
         input=input,
         input_bias=around.bias,
         autocast=autocast_type(input),
@@ -100,7 +101,6 @@ def _run(input: torch.Tensor, around: Around, dropout: DropoutStep, add: AddStep
         bias=norm.bias,
         eps=norm.eps,
     )
-    return _fused(dropout.p, *operands.flat())
 
 
 def _fits(dropout: DropoutStep, add: AddStep, norm: NormStep) -> bool:

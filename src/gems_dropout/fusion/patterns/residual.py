@@ -5,7 +5,7 @@ from typing import Generic
 
 import torch
 
-from gems_dropout.fusion.patterns.pattern import Around, Outcome, Pattern
+from gems_dropout.fusion.patterns.pattern import Around, Outcome, Pattern, check_bias
 from gems_dropout.fusion.steps import AddStep, DropoutStep
 from gems_dropout.ops.common.structs import Struct, T
 from gems_dropout.ops.fused.fused_dropout import FUSED_DROPOUT, FusedDropoutCall
@@ -38,6 +38,7 @@ class _Added(Struct, Generic[T]):
     inplace: bool
 
     def as_call(self: "_Added[TensorSpec]", device: torch.device) -> StandingIn:
+        check_bias(self.input, self.bias)
         strides = sum_strides(self.input, AddStep(self.residual, self.is_residual_first, self.inplace))
         call = FusedDropoutCall(self.input, self.bias, self.residual, "", strides, input_has_bias=True)
         return StandingIn(call, dropped=self.input)
@@ -47,7 +48,14 @@ _fused = on_stocks_mask("dropout, residual", FUSED_DROPOUT, _Added)
 
 
 def _run(input: torch.Tensor, around: Around, dropout: DropoutStep, add: AddStep) -> Outcome:
-    return _fused(dropout.p, *_Added(input, around.bias, add.residual, add.is_residual_first, add.inplace).flat())
+    return _fused(
+        dropout.p,
+        input=input,
+        bias=around.bias,
+        residual=add.residual,
+        is_residual_first=add.is_residual_first,
+        inplace=add.inplace,
+    )
 
 
 RESIDUAL = Pattern("dropout, residual", (DropoutStep, AddStep), _run)

@@ -7,12 +7,12 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, TypeVar
 
 import torch
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
@@ -116,6 +116,11 @@ def modes_suspended() -> contextlib.AbstractContextManager:
     return contextlib.nullcontext() if is_plain_thread() else _without_modes()
 
 
+def dispatch_modes_removed() -> contextlib.AbstractContextManager:
+    """Within this block the thread is as if no dispatch mode had been entered."""
+    return contextlib.nullcontext() if is_plain_thread() else _disable_current_modes()
+
+
 below_autograd = _find("_C._AutoDispatchBelowAutograd", torch.no_grad)
 
 # Autograd
@@ -158,16 +163,20 @@ def waits_for_backward(innermost: FrameType) -> bool:
     return innermost.f_code is getattr(_run_backward, "__code__", None)
 
 
-def saved_tensor_hooks() -> Hooks | None:
-    return _top_hooks(False) if CAN_INSPECT_CALLS else None
+saved_tensor_hooks: Callable[[], Hooks | None] = (
+    functools.partial(_top_hooks, False) if CAN_INSPECT_CALLS else lambda: None
+)
 
 
 def checkpoint_frame() -> tuple[Any, bool]:
     """The record that PyTorch keeps of the innermost checkpoint, or None, and whether that is recomputing."""
     hooks = saved_tensor_hooks()
-    known = inspect.getclosurevars(inspect.unwrap(hooks[0])).nonlocals if hooks and inspect.isfunction(hooks[0]) else {}
-    is_recomputing = "target_frame_ref" in known
-    frame = known["target_frame_ref"]() if is_recomputing else known.get("frame")
+    if not hooks or type(pack := getattr(hooks[0], "__wrapped__", hooks[0])) is not FunctionType:
+        return None, False
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    is_recomputing = "target_frame_ref" in cells
+    cell = cells.get("target_frame_ref" if is_recomputing else "frame")
+    frame = cell and (cell.cell_contents() if is_recomputing else cell.cell_contents)
     return frame if hasattr(frame, "recompute_fn") else None, is_recomputing
 
 
@@ -207,6 +216,12 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
     base = tensor._base
     return tensor if base is None else base
+
+
+# A view that autograd takes for a new tensor. Nothing else may use the tensor that it is made from.
+reshaped_anew: Callable[[torch.Tensor, Sequence[int]], torch.Tensor] = _find(
+    "ops.aten._unsafe_view.default", lambda tensor, shape: tensor.view(shape).clone()
+)
 
 
 def producer_saves(tensor: torch.Tensor) -> bool:
@@ -336,41 +351,45 @@ def save_under_memory_budgets(nodes_in: Callable[[Any], list]) -> bool:
     return True
 
 
-# Modules
-
-_GLOBAL_HOOKS = [
-    _find(f"nn.modules.module._global_{kind}_hooks", {"unknown": None})
-    for kind in ("forward", "forward_pre", "backward", "backward_pre")
-]
 _function_mode_count = _find("_C._len_torch_function_stack", lambda: 1)
 _function_modes = _find("overrides._get_current_function_mode_stack", lambda: [None])
-REPLICATE = "_replicate_for_data_parallel"  # the method that makes a module's copy for another GPU
+
+
+def has_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` expects to see each call. The one that sets the default device does not count."""
+    return _function_mode_count() > 0 and any(type(mode) is not DeviceContext for mode in _function_modes())
+
+
+def builtin(name: str) -> Any:
+    """PyTorch's own function for a name such as `torch.relu`, `F.gelu` or `Tensor.add`, whatever stands there now."""
+    family, _, function = name.partition(".")
+    holder = {"torch": "_VariableFunctions", "F": "_nn", "Tensor": "TensorBase"}[family]
+    return _find(f"_C.{holder}.{function}", object())
+
+
+# Modules
+
+_HOOK_KINDS = ("forward", "forward_pre", "backward", "backward_pre")
+GLOBAL_HOOKS = {f"{kind}_hooks": _find(f"nn.modules.module._global_{kind}_hooks", True) for kind in _HOOK_KINDS}
+MODULE_CALL = _find("nn.Module._wrapped_call_impl")  # what `Module.__call__` is, unless a tracer has replaced it
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"  # keys of a module's `__dict__`
 
 
 def is_replica(module: torch.nn.Module) -> bool:
     return "_is_replica" in module.__dict__
 
 
-def is_only_forward(module: torch.nn.Module) -> bool:
-    """Whether calling the module runs its class's `forward` and nothing else."""
-    own = module.__dict__  # A module's attributes are slow to get at.
-    try:
-        return not (
-            own["_forward_hooks"]
-            or own["_forward_pre_hooks"]
-            or own["_backward_hooks"]
-            or own["_backward_pre_hooks"]
-            or "forward" in own
-            or own.get("_compiled_call_impl")
-            or any(_GLOBAL_HOOKS)
-        )
-    except KeyError:
-        return False
-
-
-def has_function_mode() -> bool:
-    """Whether a `TorchFunctionMode` expects to see each call. The one that sets the default device does not count."""
-    return _function_mode_count() > 0 and any(type(mode) is not DeviceContext for mode in _function_modes())
+# Code for a guard: whether `Module.__call__` runs the class's `forward` and nothing else, for a module whose `__dict__`
+# is `own`. It needs the names in `GLOBAL_HOOKS`.
+IS_ONLY_FORWARD = "not ({})".format(
+    " or ".join(
+        [
+            *[f"own['_{kind}_hooks']" for kind in _HOOK_KINDS],
+            "'forward' in own or '_compiled_call_impl' in own and own['_compiled_call_impl']",
+            *GLOBAL_HOOKS,
+        ]
+    )
+)
 
 
 def process_group_named(name: str) -> Any:

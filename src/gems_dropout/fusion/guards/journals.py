@@ -1,0 +1,44 @@
+"""Makes a checkpoint's recomputation take the way that its forward took, so that both save the same tensors.
+
+What the guards look at, such as a hook or a mode, may have come or gone in between.
+"""
+
+import collections
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.private import torch_private
+
+_NOT_IN_FORWARD = Declined("a checkpoint's forward ran before it was fused")
+
+
+class Journal:
+    """The guards' verdicts in one checkpoint, for each module in their order."""
+
+    def __init__(self) -> None:
+        self._verdicts: dict[object, list] = collections.defaultdict(list)
+        # Each recomputation has a hook of its own, and starts from the first verdict.
+        self._unread: weakref.WeakKeyDictionary[object, dict[object, Iterator]] = weakref.WeakKeyDictionary()
+
+    def note(self, module: object, verdict: object) -> None:
+        self._verdicts[module].append(verdict)
+
+    def recall(self, module: object, recomputation: object) -> Any:
+        unread = self._unread.setdefault(recomputation, {})
+        return next(unread.setdefault(module, iter(self._verdicts[module])), _NOT_IN_FORWARD)
+
+
+_journals: weakref.WeakKeyDictionary[object, Journal] = weakref.WeakKeyDictionary()  # by checkpoint
+
+
+def forwards_verdict(module: object, verdict: object) -> Any:
+    """In a recomputation, the verdict that the forward pass reached at this point. Otherwise None, and it is noted."""
+    checkpoint, is_recomputing = torch_private.checkpoint_frame()
+    if checkpoint is None:
+        return None
+    journal = _journals.get(checkpoint) or _journals.setdefault(checkpoint, Journal())
+    if is_recomputing:
+        return journal.recall(module, torch_private.saved_tensor_hooks()[0])  # type: ignore[index]
+    return journal.note(module, verdict)  # type: ignore[func-returns-value]

@@ -1,0 +1,84 @@
+"""The one thing that a fused module has and an unfused one lacks: a mark in its `__dict__`, which holds its twins."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from gems_dropout.fusion.analysis import analyse, forward_of, owner_of_forward
+from gems_dropout.fusion.entries import MARK, as_written, give_entry, token_of
+from gems_dropout.fusion.fusions import Fusion
+from gems_dropout.fusion.reading.source import Unreadable
+from gems_dropout.fusion.records import Record
+
+
+class Mark:
+    """It does not lead to its module, so a replica or a shallow copy can share it. Other copies get an unread one."""
+
+    def __init__(self, record: Record, owner: tuple[str, str]) -> None:
+        """`owner` is the module and the name of the class that defines `forward`."""
+        self.record, self._owner = record, owner
+        self._twins: dict[str, Callable[..., object]] | None = None  # by token
+        self._forwards_token: str | None = None
+
+    def fill(self, module: torch.nn.Module, fusion: Fusion) -> "Mark":
+        record, forward = self.record, forward_of(type(module))
+        record.patterns, record.reason = fusion.patterns, fusion.reason
+        twins = {give_entry(function): make_twin(record) for function, make_twin in fusion.twins.items()}
+        if twins:
+            self._forwards_token = token = give_entry(forward)
+            twins[token] = record.counting(twins.get(token) or as_written(forward))
+        self._twins = twins
+        return self
+
+    def read(self, module: torch.nn.Module) -> "Mark":
+        return self.fill(module, analyse(module)) if self._twins is None else self
+
+    def is_current(self, module: torch.nn.Module) -> bool:
+        return not self._twins or token_of(forward_of(type(module))) == self._forwards_token
+
+    def twin(self, module: torch.nn.Module, token: str) -> Callable[..., object] | None:
+        """What is to run in place of the method with that token, if anything."""
+        if is_compiling():
+            return None
+        if (twins := self._twins) is None:
+            return self.read(module).twin(module, token)
+        if module.__dict__["training"]:
+            return twins.get(token)
+        if token == self._forwards_token:
+            self.record.note_idle_call()
+        return None
+
+    def __reduce__(self) -> tuple:
+        return restore_mark, (*self._owner, self.record.name)
+
+
+def new_mark(kind: type, record: Record) -> Mark:
+    owner = owner_of_forward(kind)
+    return Mark(record, (owner.__module__, owner.__qualname__))
+
+
+def mark_of(module: torch.nn.Module) -> Mark | None:
+    return vars(module).get(MARK)
+
+
+def admit(kind: object) -> None:
+    """Makes the class's `forward` ask for a mark, as it may not do yet in the process that loads one."""
+    if isinstance(kind, type) and issubclass(kind, torch.nn.Module):
+        with contextlib.suppress(Unreadable):  # The report will say so.
+            give_entry(forward_of(kind))
+
+
+def restore_mark(module_name: str, class_name: str, name: str) -> Mark:
+    """Pickles name this function, so its name, its module and its arguments stay. It imports nothing that they name."""
+    found: Any = sys.modules.get(module_name)
+    for part in class_name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    admit(found)
+    return Mark(Record(name), (module_name, class_name))
+
+
+torch.serialization.add_safe_globals([restore_mark])

@@ -1,0 +1,70 @@
+"""Guesses what an expression in a module's method stands for, and runs none of the module's code to find out.
+
+A wrong guess costs a fusion and nothing else, since the guards judge each call when it is made.
+"""
+
+import ast
+import contextlib
+import types
+from typing import Any
+
+import torch
+
+from gems_dropout.fusion.guards import inert
+from gems_dropout.fusion.reading.paths import Path, Paths, Root
+from gems_dropout.runtime.private.torch_private import CHILDREN
+
+_COLLECTIONS = (torch.nn.ModuleDict, torch.nn.ModuleList, torch.nn.Sequential)
+
+
+def _within(owner: object, key: str | None) -> list[object]:
+    """An item of a collection may be any of its modules, so it is one of each class."""
+    if key is None:
+        return [*{type(each): each for each in owner.children()}.values()] if isinstance(owner, _COLLECTIONS) else []
+    try:
+        return [inert.attribute(owner, key)]
+    except inert.Unsure:
+        children = vars(owner)[CHILDREN] if isinstance(owner, torch.nn.Module) else {}
+        return [children[key]] if key in children else []
+
+
+class Lookup:
+    def __init__(self, module: torch.nn.Module, function: Any, paths: Paths) -> None:
+        self._module, self._function, self._paths = module, function, paths
+        self._found: dict[Path, list[Any]] = {Path(Root.SELF): [module]}
+
+    def _outer(self, name: str | None) -> list[Any]:
+        function = self._function
+        with contextlib.suppress(KeyError, ValueError):  # The name, or its cell, is empty.
+            if name in (free := function.__code__.co_freevars):
+                return [function.__closure__[free.index(name)].cell_contents]
+            return [function.__globals__[name]]
+        return []
+
+    def _inherited(self, name: str | None) -> list[Any]:
+        classes = type(self._module).__mro__
+        later = [
+            each for own in self._outer("__class__") if own in classes for each in classes[classes.index(own) + 1 :]
+        ]
+        found = next((vars(each)[name] for each in later if name in vars(each)), None)  # type: ignore[index]
+        return [types.MethodType(found, self._module)] if type(found) is types.FunctionType else []
+
+    def _follow(self, path: Path) -> list[Any]:
+        if not path.keys:
+            return []
+        if len(path.keys) == 1 and path.root is not Root.SELF:
+            return self._outer(*path.keys) if path.root is Root.OUTER else self._inherited(*path.keys)
+        return [each for owner in self.at(Path(path.root, path.keys[:-1])) for each in _within(owner, path.keys[-1])]
+
+    def at(self, path: Path) -> list[Any]:
+        if (found := self._found.get(path)) is None:
+            found = self._found[path] = self._follow(path)
+        return found
+
+    def candidates(self, node: ast.AST) -> list[Any]:
+        if isinstance(node, ast.Constant):
+            return [node.value]
+        return [each for path in self._paths.of(node) for each in self.at(path)]
+
+    def first(self, node: ast.AST) -> Any:
+        return next(iter(self.candidates(node)), None)

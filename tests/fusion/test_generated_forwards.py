@@ -1,0 +1,99 @@
+"""`fuse` is tested as a compiler is: generated modules must do what their unfused twins do.
+
+GEMS_DROPOUT_FORWARDS says how many there are.
+"""
+
+import collections
+import contextlib
+import os
+from typing import NamedTuple
+
+import hypothesis
+import hypothesis.strategies as st
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+import gems_dropout
+from fusing import module_from, seeded, stock
+from gems_dropout.fusion import saved_inputs
+from gems_dropout.fusion.records import records
+from generated_forwards import programs
+from helpers import leaf, rng_state
+
+FORWARDS = int(os.environ.get("GEMS_DROPOUT_FORWARDS", "160"))
+SHARES = 4
+
+
+class Run(NamedTuple):
+    events: list
+    values: list
+    generator: torch.Tensor
+    gradients: list | None  # None if autograd refuses the program
+
+
+def plainly(model, function, *inputs):
+    return function(*inputs)
+
+
+def under_hooks(model, function, *inputs):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+        return function(*inputs)
+
+
+def checkpointed(model, function, *inputs):
+    with set_checkpoint_early_stop(False):  # That raises, which a generated `finally` would get in the way of.
+        return checkpoint(function, *inputs, use_reentrant=False)
+
+
+def with_a_hook_in_forward_alone(model, function, *inputs):
+    with model.dense.register_forward_hook(lambda *_: None), model.norm.register_forward_hook(lambda *_: None):
+        return checkpointed(model, function, *inputs)
+
+
+def run(model, call):
+    def function(x, r):
+        model.reset()
+        try:
+            return model(x * 1, r * 1) * 1, model.kept * 1
+        except (IndexError, NameError, RuntimeError) as error:
+            model.events.append(type(error))
+            return x * 1, model.kept * 1
+
+    inputs = leaf(4, 8, dtype=torch.float64), leaf(4, 8, dtype=torch.float64, seed=1)
+    torch.manual_seed(0)
+    with stock():
+        outputs = call(model, function, *inputs)
+        events, gradients = [*model.events, model.gain, model.drop.p], None
+        with contextlib.suppress(RuntimeError) if call is plainly else contextlib.nullcontext():
+            loss = sum(each.sin().sum() for each in outputs)
+            gradients = torch.autograd.grad(loss, [*inputs, *model.parameters()], materialize_grads=True)
+    return Run(events, outputs, rng_state(), gradients)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("share", range(SHARES))
+def test_a_generated_module_does_what_its_twin_does(tmp_path, monkeypatch, share):
+    counts = collections.Counter()
+    monkeypatch.setattr(saved_inputs, "MAX_BYTES_ALWAYS_COPIED", 0)
+
+    @hypothesis.seed(share)
+    @hypothesis.settings(max_examples=FORWARDS // SHARES, database=None)
+    @hypothesis.given(programs(), st.sampled_from([plainly, under_hooks, checkpointed, with_a_hook_in_forward_alone]))
+    def check(program, call):
+        counts["forwards"] += 1
+        make = module_from(program, tmp_path / f"generated_{counts['forwards']}.py").Model
+        hypothesis.note(program[program.index("class Parent") :])
+        expected, fused = run(seeded(make).double(), plainly), gems_dropout.fuse(seeded(make).double())
+        for _ in range(2):  # The second step saves no copies.
+            found = run(fused, call if expected.gradients else plainly)
+            assert found.events == expected.events and torch.equal(found.generator, expected.generator)
+            torch.testing.assert_close(found.values, expected.values, rtol=1e-7, atol=1e-7)
+            if expected.gradients:
+                torch.testing.assert_close(found.gradients, expected.gradients, rtol=1e-6, atol=1e-6)
+        counts["ran a kernel"] += id(fused) in records and records[id(fused)].kernels_run > 0
+        counts["compared gradients"] += bool(expected.gradients)
+
+    check()
+    print(dict(counts))
+    assert counts["ran a kernel"] > 0.4 * counts["forwards"] < counts["compared gradients"]
