@@ -175,3 +175,15 @@ def test_a_mode_sees_no_copy():
     with dispatch_mode(lambda op, *arguments, **keywords: seen.append(op) or op(*arguments, **keywords)):
         model(leaf(6, 8))
     assert torch.ops.aten.addmm.default in seen and torch.ops.aten.clone.default not in seen
+
+
+@pytest.mark.gpu
+def test_the_first_step_suits_a_program_that_forbids_synchronising(size):
+    model, x = gems_dropout.fuse(seeded(LAYERS["head"])), leaf(6, 8)
+    model(x)  # for the self-check
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(x * 1).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert patterns_run(model)

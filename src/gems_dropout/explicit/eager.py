@@ -15,7 +15,7 @@ from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.replayers.loaded_plan import draft_for
 from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.runtime.replayers.planned_function import PlannedFunction
-from gems_dropout.runtime.targets import target
+from gems_dropout.runtime.targets import awaited_item, target
 
 _matches_randint: dict[torch.device, bool] = {}
 
@@ -25,11 +25,9 @@ def _kernels_draw_as_randint(device: torch.device) -> bool:
     seed, offset = 2**62 + 5, 2**34 + 4
     generator = torch.Generator(device).manual_seed(seed).set_offset(offset)
     with torch_private.modes_suspended():
-        theirs = random_key(device, generator).to("cpu", non_blocking=True)
-        # An event, because programs that forbid synchronising forbid the other ways to wait.
-        target.device_module.current_stream(device).record_event().synchronize()
+        theirs = awaited_item(random_key(device, generator))
         high, low, _, _ = philox.plain_blocks(*torch.tensor([seed, offset // 4], device="cpu").split(1))[0].tolist()
-        return (theirs.item(), generator.get_offset()) == ((high << 32 | low) - 2**63, offset + RANDINT_ADVANCE)
+        return (theirs, generator.get_offset()) == ((high << 32 | low) - 2**63, offset + RANDINT_ADVANCE)
 
 
 def _how_to_draw(draft: Draft, elements: int) -> ToBeDrawn:

@@ -14,7 +14,7 @@ from gems_dropout.fusion.records import Record
 from gems_dropout.runtime.declining import NOT_PLAIN, Declined
 from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.private import torch_private
-from gems_dropout.runtime.targets import is_capturing, target
+from gems_dropout.runtime.targets import awaited_item, is_capturing, target
 from gems_dropout.runtime.versions import version_counter
 
 MAX_BYTES_ALWAYS_COPIED = 2**20  # Up to here a copy costs no more than a check.
@@ -48,7 +48,7 @@ class _Trial:
         alias = self._alias
         with torch_private.modes_suspended():
             is_whole = torch_private.version(alias) == self._version and alias.untyped_storage().nbytes() == self._bytes
-            return is_whole and torch.equal(alias, self.copy)
+            return is_whole and bool(awaited_item((alias == self.copy).all()))
 
     def is_abandoned(self) -> bool:
         return torch_private.has_one_tensor(self._alias.untyped_storage())

@@ -25,7 +25,7 @@ _blocks: list[Block] = []
 _lock = fork_safe_lock()
 
 
-class _Flag:
+class Flag:
     """Stands on `torch.nn.Module` while any block is open."""
 
     @hidden_from_dynamo  # It is still traced as part of a caller.
@@ -50,7 +50,7 @@ class _Flag:
 def asking(block: Block) -> Iterator[None]:
     with _lock:
         _blocks.append(block)
-        torch.nn.Module.training = _Flag()  # type: ignore[assignment]
+        torch.nn.Module.training = Flag()  # type: ignore[assignment]
     try:
         yield
     finally:

@@ -310,3 +310,11 @@ def warn_of_lack(outcome: str) -> None:
 def is_capturing(device: torch.device) -> bool:
     """For any device."""
     return device.type == target.device_type and target.is_capturing(device)
+
+
+def awaited_item(tensor: torch.Tensor) -> float:
+    """`tensor.item()` by way of an event, because programs that forbid synchronising forbid the other ways to wait."""
+    on_host = tensor.to("cpu", non_blocking=True)
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).record_event().synchronize()
+    return on_host.item()

@@ -143,3 +143,14 @@ def test_a_linear_with_a_subclass_as_its_bias_is_called():
     del fused[1].bias
     fused[1].bias = values(8).as_subclass(Marked)
     assert type(fused(values(4, 8))) is Marked and "no plain tensor" in sites(fused)[""].reason
+
+
+def test_a_model_that_is_first_read_inside_mc_dropout_runs_fused_afterwards():
+    class Dropout(nn.Dropout):
+        pass
+
+    model = seeded(nn.Sequential, nn.GELU(), Dropout())
+    with gems_dropout.nn.mc_dropout(model):
+        assert (gems_dropout.fuse(model).eval()(values(9, 8)) == 0).any()
+    model.train()(values(9, 8))
+    assert sites(model)[""].fused_calls == 1

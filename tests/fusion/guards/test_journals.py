@@ -42,10 +42,10 @@ VISITORS = {
 }
 
 
-def gradients(model, in_forward, in_backward, wrap=checkpoint):
+def gradients(model, in_forward, in_backward, wrap=checkpoint, backend=stock):
     x = leaf(6, 8)
     torch.manual_seed(0)
-    with stock():
+    with backend():
         with in_forward(model):
             loss = wrap(lambda x: model(model(x)), x, use_reentrant=False).sin().sum()
         with in_backward(model):
@@ -65,12 +65,13 @@ def nobody(model):
 @pytest.mark.parametrize("name", VISITORS)
 @pytest.mark.parametrize("when", ["forward", "backward"])
 def test_a_hook_or_a_mode_in_one_pass_alone(name, when):
-    (make, visitor), fused = VISITORS[name], gems_dropout.fuse(seeded(VISITORS[name][0]))
-    if name in ("flop counter", "dispatch mode") and when == "forward" and gems_dropout.device == "cpu":
-        pytest.skip("under a dispatch mode a CPU draws other masks")
+    (make, visitor), is_dispatched = VISITORS[name], name in ("flop counter", "dispatch mode")
     visitors = (visitor, nobody) if when == "forward" else (nobody, visitor)
-    expected = gradients(seeded(make), visitors[0], nobody, wrap=unchecked)
-    torch.testing.assert_close(gradients(fused, *visitors), expected, rtol=1e-4, atol=1e-4)
+    # Under such a mode no kernel runs, and on a CPU the backend would then recompute with other masks.
+    backend = contextlib.nullcontext if is_dispatched and when == "forward" else stock
+    expected = gradients(seeded(make), visitors[0], nobody, unchecked, backend)
+    fused = gems_dropout.fuse(seeded(make))
+    torch.testing.assert_close(gradients(fused, *visitors, backend=backend), expected, rtol=1e-4, atol=1e-4)
     assert when == "forward" or not any(site.unfused_calls for site in sites(fused).values())
 
 

@@ -200,6 +200,12 @@ class UsesItTwice(Parts):
         return (x + r) * x
 
 
+class AddsItToItself(Parts):
+    def forward(self, x, r):
+        x = self.dropout(x)
+        return x + x
+
+
 class ReturnsIt(Parts):
     def forward(self, x, r):
         x = self.dropout(x)
@@ -347,6 +353,7 @@ class IsTooWide(Parts):
 
 LEFT_ALONE = [
     UsesItTwice,
+    AddsItToItself,
     ReturnsIt,
     DrawsInBetween,
     DrawsFirstInTheStatement,

@@ -109,7 +109,7 @@ def test_a_modules_members_are_where_we_look():
 
 def test_builtins_are_pytorchs_own_functions():
     found = map(torch_private.builtin, ("torch.relu", "F.linear", "Tensor.__add__"))
-    assert [*found] == [torch.relu, torch.nn.functional.linear, torch.Tensor.__add__]
+    assert [*map(id, found)] == [*map(id, (torch.relu, torch.nn.functional.linear, torch.Tensor.__add__))]
 
 
 def test_a_tensor_is_reshaped_without_a_view_or_a_copy():

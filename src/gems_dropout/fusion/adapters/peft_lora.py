@@ -12,9 +12,10 @@ import torch
 from gems_dropout.fusion.adapters.digests import check_unchanged
 from gems_dropout.fusion.entries import as_written
 from gems_dropout.fusion.fusions import Fusion
-from gems_dropout.fusion.guards.callees import is_bare_linear, objection_to, step_of, unhooked
+from gems_dropout.fusion.guards.callees import step_of, unhooked
 from gems_dropout.fusion.guards.inert import attribute
 from gems_dropout.fusion.guards.journals import forwards_verdict
+from gems_dropout.fusion.guards.objections import is_bare_linear, objection_to
 from gems_dropout.fusion.patterns.linear import LINEAR, drop_into
 from gems_dropout.fusion.patterns.pattern import Outcome
 from gems_dropout.fusion.records import NOT_DROPPING, Record

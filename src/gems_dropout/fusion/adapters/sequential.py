@@ -10,8 +10,9 @@ import torch
 from gems_dropout.fusion.adapters.digests import check_unchanged
 from gems_dropout.fusion.entries import as_written
 from gems_dropout.fusion.fusions import Fusion
-from gems_dropout.fusion.guards.callees import CHILDREN_CHANGED, step_of, unhooked
-from gems_dropout.fusion.guards.sites import Attempt
+from gems_dropout.fusion.guards.attempts import Attempt
+from gems_dropout.fusion.guards.callees import step_of, unhooked
+from gems_dropout.fusion.guards.objections import CHILDREN_CHANGED
 from gems_dropout.fusion.records import Record
 from gems_dropout.fusion.steps import DropoutStep, IdentityStep, LinearStep
 from gems_dropout.fusion.twins.matching import REACH, Match, matches

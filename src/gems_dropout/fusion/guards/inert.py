@@ -13,6 +13,7 @@ import torch
 from torch.nn import Module
 
 from gems_dropout.fusion.guards.class_facts import keep_for_class
+from gems_dropout.models.training_flag import Flag
 from gems_dropout.runtime.private.torch_private import BUFFERS, CHILDREN, PARAMETERS, PLAIN_CLASSES
 
 _ABSENT = object()
@@ -43,7 +44,10 @@ def class_attribute(owner: type, name: str, default: object = None) -> Any:
 
 
 def is_class_attribute(owner: type, name: str) -> bool:
+    """Otherwise the name is left to its instances."""
     found = class_attribute(owner, name, _ABSENT)
+    if type(found) is Flag:  # It is there for a while only, and no kernel runs where it matters.
+        found = _ABSENT
     runs_code = hasattr(type(found), "__get__") and type(found) not in _INERT_DESCRIPTORS
     is_subclass = issubclass(owner, torch.Tensor) and owner not in PLAIN_CLASSES
     if runs_code or is_subclass or class_attribute(owner, "__getattribute__") not in _USUAL_LOOKUPS:

@@ -46,6 +46,10 @@ class _Projected(Struct, Generic[T]):
 _fused = on_stocks_mask("dropout, linear", DROPOUT_LINEAR, _Projected)
 
 
+def _has_low_rank(weight: torch.Tensor) -> bool:
+    return weight.dim() == 2 and takes_rank(weight.shape[0])
+
+
 def drop_into(
     linear: LinearStep,
     input: torch.Tensor,
@@ -71,7 +75,7 @@ def drop_into(
             tf32=uses_tf32(autocast or dtype),
         )
 
-    is_saved = weight.requires_grad and weight.dim() == 2 and takes_rank(weight.shape[0])
+    is_saved = weight.requires_grad and _has_low_rank(weight)
     return watch.saving(input, run) if is_saved else run(input)
 
 
@@ -81,7 +85,7 @@ def _run(input: torch.Tensor, around: Around, dropout: DropoutStep, linear: Line
 
 def _is_narrow(dropout: DropoutStep, linear: LinearStep) -> bool:
     weight = linear.weight
-    return isinstance(weight, torch.Tensor) and not torch.nn.parameter.is_lazy(weight) and takes_rank(len(weight))
+    return isinstance(weight, torch.Tensor) and not torch.nn.parameter.is_lazy(weight) and _has_low_rank(weight)
 
 
 LINEAR = Pattern("dropout, linear", (DropoutStep, LinearStep), _run, _is_narrow, Bias.IGNORED)

@@ -104,7 +104,10 @@ def _run(input: torch.Tensor, around: Around, dropout: DropoutStep, add: AddStep
 
 
 def _fits(dropout: DropoutStep, add: AddStep, norm: NormStep) -> bool:
-    return not isinstance(norm.shape, tuple | list) or (len(norm.shape) == 1 and norm.shape[0] <= MAX_ROW)
+    match norm.shape:
+        case [int(width)]:
+            return width <= MAX_ROW
+    return not isinstance(norm.shape, tuple | list)
 
 
 NORM = Pattern("dropout, residual, norm", (DropoutStep, AddStep, NormStep), _run, _fits, Bias.ADDED)

@@ -1,5 +1,7 @@
 """Fuses a `forward` and the methods of its module that it names."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -9,7 +11,8 @@ import torch
 
 from gems_dropout.fusion.entries import give_entry
 from gems_dropout.fusion.fusions import Fusion, MakeTwin
-from gems_dropout.fusion.guards.sites import Attempt, Crossing
+from gems_dropout.fusion.guards.attempts import Attempt
+from gems_dropout.fusion.guards.crossings import Crossing
 from gems_dropout.fusion.reading.lowering import Instruction
 from gems_dropout.fusion.reading.source import Unreadable
 from gems_dropout.fusion.records import Record
@@ -19,7 +22,33 @@ from gems_dropout.fusion.twins.rewriting import twin_of, twins_code, windows_of
 
 MAX_HELPER_DEPTH = 3
 
-MakeCrossing = Callable[[Record], Crossing]
+
+@dataclasses.dataclass
+class _Visit:
+    """To one method, from one place."""
+
+    placer: Placer
+    depth: int = 0
+    is_idle: bool = False  # It is called only in branches that are switched off.
+    crossings: dict[Placement, Callable[[Record], Crossing]] = dataclasses.field(default_factory=dict)
+
+    def is_idle_at(self, instruction: Instruction) -> bool:
+        return self.is_idle or self.placer.is_switched_off(instruction.block)
+
+    def twin_maker(self) -> MakeTwin:
+        function, placements, crossings = self.placer.function, tuple(self.placer.placements), self.crossings
+        code = twins_code(self.placer.method, placements)
+
+        def make_twin(record: Record) -> Callable[..., object]:
+            attempts: list[Attempt | Crossing] = []
+            for window, each in windows_of(placements):
+                has_linear = window is each.with_linear
+                attempts.append(
+                    Attempt(each.pattern, record, has_linear=has_linear) if each.pattern else crossings[each](record)
+                )
+            return twin_of(function, code, attempts)
+
+        return make_twin
 
 
 def _crossing(function: Any, make_twin: MakeTwin, record: Record) -> Crossing:
@@ -27,75 +56,46 @@ def _crossing(function: Any, make_twin: MakeTwin, record: Record) -> Crossing:
     return Crossing(function, make_twin(record), record)
 
 
-def _twin_maker(placer: Placer, crossings: dict[Placement, MakeCrossing]) -> MakeTwin:
-    function, placements = placer.function, tuple(placer.placements)
-    code = twins_code(placer.method, placements)
-
-    def make_twin(record: Record) -> Callable[..., object]:
-        attempts: list = [
-            Attempt(each.pattern, record, has_linear=window is each.with_linear)
-            if each.pattern
-            else crossings[each](record)
-            for window, each in windows_of(placements)
-        ]
-        return twin_of(function, code, attempts)
-
-    return make_twin
-
-
 class _Survey:
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self.twins: dict[Any, MakeTwin] = {}
         self.patterns: list[str] = []
-        self.idle_patterns: list[str] = []  # in branches that are switched off
+        self.idle_patterns: list[str] = []
         self.has_dropout = False
         self._seen: set[object] = set()
-
-    def _make_twin(self, placer: Placer, depth: int, *, is_idle: bool) -> MakeTwin | None:
-        crossings: dict[Placement, MakeCrossing] = {}
-        for function, calls in placer.helpers() if depth < MAX_HELPER_DEPTH else ():
-            try:
-                uncrossed = [
-                    call for call in calls if not self._cross(placer, call, function, crossings, depth, is_idle)
-                ]
-                if uncrossed or not calls:
-                    is_off = bool(calls) and all(placer.is_switched_off(call.block) for call in uncrossed)
-                    self.add(inspect.unwrap(function), depth + 1, is_idle=is_idle or is_off)
-            except Unreadable:
-                continue
-        for dropout in placer.dropouts():
-            self.has_dropout = True
-            placer.place_within(dropout)
-        for each in placer.placements:
-            if each.pattern:
-                is_off = is_idle or placer.is_switched_off(each.window.first.block)
-                (self.idle_patterns if is_off else self.patterns).append(each.pattern.name)
-        return _twin_maker(placer, crossings) if placer.placements else None
-
-    def _cross(
-        self,
-        caller: Placer,
-        call: Instruction,
-        function: Any,
-        crossings: dict[Placement, MakeCrossing],
-        depth: int,
-        is_idle: bool,
-    ) -> bool:
-        helper = None if hasattr(function, "__wrapped__") else Placer(self._module, function)
-        if not helper or not (rest := helper.place_across(caller, call)):
-            return False
-        make_twin = self._make_twin(helper, depth + 1, is_idle=is_idle or caller.is_switched_off(call.block))
-        assert make_twin
-        caller.place(rest)
-        crossings[rest] = functools.partial(_crossing, function, make_twin)
-        return True
 
     def add(self, function: Any, depth: int = 0, *, is_idle: bool = False) -> None:
         if function not in self._seen:
             self._seen.add(function)
-            if make_twin := self._make_twin(Placer(self._module, function), depth, is_idle=is_idle):
-                self.twins[function] = make_twin
+            self._place(visit := _Visit(Placer(self._module, function), depth, is_idle))
+            if visit.placer.placements:
+                self.twins[function] = visit.twin_maker()
+
+    def _place(self, visit: _Visit) -> None:
+        for function, calls in visit.placer.helpers() if visit.depth < MAX_HELPER_DEPTH else ():
+            with contextlib.suppress(Unreadable):  # Such a helper is just called.
+                others = [call for call in calls if not self._crosses(visit, call, function)]
+                if others or not calls:
+                    is_idle = all(map(visit.is_idle_at, others)) if others else visit.is_idle
+                    self.add(inspect.unwrap(function), visit.depth + 1, is_idle=is_idle)
+        for dropout in visit.placer.dropouts():
+            self.has_dropout = True
+            visit.placer.place_within(dropout)
+        for each in visit.placer.placements:
+            if each.pattern:
+                (self.idle_patterns if visit.is_idle_at(each.window.first) else self.patterns).append(each.pattern.name)
+
+    def _crosses(self, caller: _Visit, call: Instruction, function: Any) -> bool:
+        """Whether a pattern begins in the helper and goes on after this call of it. It is then placed."""
+        if hasattr(function, "__wrapped__"):
+            return False
+        helper = _Visit(Placer(self._module, function), caller.depth + 1, caller.is_idle_at(call))
+        if rest := helper.placer.place_across(caller.placer, call):
+            self._place(helper)
+            caller.crossings[rest] = functools.partial(_crossing, function, helper.twin_maker())
+            caller.placer.place(rest)
+        return bool(rest)
 
 
 def fuse_methods(module: torch.nn.Module, forward: Any) -> Fusion:

@@ -126,11 +126,8 @@ class Placer:
         for match in matches([each.step for each in own + rest], len(own) - 1):
             if match.stop <= len(own):
                 return None
-            window, placement = (
-                caller._window(rest[: match.stop - len(own)], after=call),
-                self._placement(match, own, is_continued=True),
-            )
-            if window and placement:
+            window = caller._window(rest[: match.stop - len(own)], after=call)
+            if window and (placement := self._placement(match, own, is_continued=True)):
                 self.place(placement)
                 return Placement(window)
         return None

@@ -21,7 +21,8 @@ from typing import Any
 import torch
 
 from gems_dropout.fusion.guards import callees, inert
-from gems_dropout.fusion.guards.sites import Attempt, Crossing, Finished
+from gems_dropout.fusion.guards.attempts import Attempt
+from gems_dropout.fusion.guards.crossings import Crossing, Finished
 from gems_dropout.fusion.reading import source
 from gems_dropout.fusion.reading.lowering import PREFIX, Block, Instruction, Kind, as_statements, places_of_blocks
 from gems_dropout.fusion.reading.method import Method

@@ -1,15 +1,15 @@
-"""A place in a fused `forward` where one kernel may stand in for a pattern's steps."""
+"""Offers a window to a pattern's kernel, once the guards have passed its steps and its input."""
 
 import dataclasses
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from gems_dropout.fusion.guards.callees import is_bare_linear, objection_to, unhooked
+from gems_dropout.fusion.guards.callees import unhooked
 from gems_dropout.fusion.guards.inert import Deferred, Unsure
 from gems_dropout.fusion.guards.journals import forwards_verdict
+from gems_dropout.fusion.guards.objections import is_bare_linear, objection_to
 from gems_dropout.fusion.patterns.pattern import Around, Bias, Outcome, Pattern
 from gems_dropout.fusion.records import Record
 from gems_dropout.fusion.saved_inputs import Watch
@@ -101,35 +101,3 @@ class Attempt:
         if type(outcome) is not Tensor:
             self._refused = input.shape, input.dtype  # The Linear now runs a second time, which must stay rare.
         return outcome
-
-
-@dataclasses.dataclass(slots=True)
-class Finished:
-    """What a helper returns when its kernel has also done its caller's next steps."""
-
-    result: Tensor
-
-
-class Crossing:
-    """Calls a helper whose last steps begin a pattern, and hands it the rest."""
-
-    def __init__(self, function: Any, twin: Callable[..., object], record: Record) -> None:
-        self._function, self._twin, self._record = function, twin, record
-        self._code, self._defaults, self._keyword_defaults = (
-            function.__code__,
-            function.__defaults__,
-            function.__kwdefaults__,
-        )
-
-    def run(self, method: Any, rest: Callable[[], tuple], /, *arguments: object, **keywords: object) -> object:
-        function = self._function
-        if (
-            type(method) is types.MethodType
-            and method.__func__ is function
-            and function.__code__ is self._code
-            and function.__defaults__ is self._defaults
-            and function.__kwdefaults__ is self._keyword_defaults
-        ):
-            return self._twin(method.__self__, *arguments, **keywords, _gems_dropout_rest=rest)
-        self._record.note(Declined(f"its {function.__name__} has been replaced: call fuse() again"))
-        return method(*arguments, **keywords)
