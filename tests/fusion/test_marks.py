@@ -282,3 +282,18 @@ def test_fusing_another_instance_neither_breaks_a_graph_nor_keeps_it_recompiling
     gems_dropout.fuse(seeded(Local))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert compiled(values(4, 8)).shape == (4, 8)
+
+
+def test_a_forward_may_be_given_something_else_than_a_module():
+    class Static(nn.Module):
+        @staticmethod
+        def forward(pair):
+            return nn.functional.dropout(pair[0]) + pair[1]
+
+    class Free(nn.Module):
+        def forward(self, x):
+            return nn.functional.dropout(x) + x
+
+    model, x = gems_dropout.fuse(nn.ModuleList([Static(), Free()])), values(4, 8)
+    assert model[0]((x, x)).shape == Free.forward(None, x).shape == (4, 8)
+    assert [site.pattern for site in sites(model).values()] == ["dropout, residual"]

@@ -80,13 +80,13 @@ def test_a_write_in_every_step_gives_the_twins_gradients(size, layer, write, way
     assert patterns_run(models[0])
 
 
-@pytest.mark.parametrize("layer", ["head", "lora"])
+@pytest.mark.parametrize(("layer", "has_history"), [("head", False), ("head", True), ("lora", False)])
 @pytest.mark.parametrize("shared_by", [pytest.param("numpy", marks=pytest.mark.interpreter), "dlpack"])
-def test_a_buffer_may_be_refilled_at_any_step(size, layer, shared_by):
+def test_a_buffer_may_be_refilled_at_any_step(size, layer, has_history, shared_by):
     def refilling(model, x):
         outside = np.ones((6, 8), "f") if shared_by == "numpy" else torch.ones(6, 8, device=DEVICE)
         buffer = torch.from_numpy(outside) if shared_by == "numpy" else torch.from_dlpack(outside)
-        first = model(buffer)
+        first = model(buffer.add_(x) if has_history else buffer)
         outside[:] = 5
         return first + model(buffer)
 

@@ -33,7 +33,8 @@ def owner_of_forward(kind: type) -> type:
 
 def forward_of(kind: type) -> Any:
     """Without its decorators."""
-    return inspect.unwrap(vars(owner_of_forward(kind))["forward"])
+    forward = vars(owner_of_forward(kind))["forward"]
+    return forward if isinstance(forward, staticmethod | classmethod) else inspect.unwrap(forward)
 
 
 def _fusion_for(module: torch.nn.Module, owner: type, forward: Any) -> Fusion:

@@ -76,6 +76,11 @@ def _trial_of(input: torch.Tensor) -> _Trial:
     return trial
 
 
+def _may_be_a_buffer(input: torch.Tensor) -> bool:
+    """Which other libraries refill unseen. Memory that they own, or NumPy has been shown, cannot be resized."""
+    return not (torch_private.base_of(input).grad_fn and input.untyped_storage().resizable())
+
+
 class Watch:
     """For one site."""
 
@@ -89,8 +94,7 @@ class Watch:
             return run(input)
         if not (target.serves(input) and torch_private.is_plain_thread()):
             return NOT_PLAIN
-        # What no operation has just made may be a buffer, which other libraries refill unseen.
-        if self.is_written or input.nbytes <= MAX_BYTES_ALWAYS_COPIED or not torch_private.base_of(input).grad_fn:
+        if self.is_written or input.nbytes <= MAX_BYTES_ALWAYS_COPIED or _may_be_a_buffer(input):
             return run(input.clone())
         if self._has_been_tried:
             in_backward = functools.partial(self._check, version_counter(input), torch_private.version(input))
