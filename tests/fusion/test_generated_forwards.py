@@ -9,7 +9,6 @@ import os
 from typing import NamedTuple
 
 import hypothesis
-import hypothesis.strategies as st
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
@@ -79,8 +78,9 @@ def test_a_generated_module_does_what_its_twin_does(tmp_path, monkeypatch, share
 
     @hypothesis.seed(share)
     @hypothesis.settings(max_examples=FORWARDS // SHARES, database=None)
-    @hypothesis.given(programs(), st.sampled_from([plainly, under_hooks, checkpointed, with_a_hook_in_forward_alone]))
-    def check(program, call):
+    @hypothesis.given(programs())
+    def check(program):
+        call = [plainly, under_hooks, checkpointed, with_a_hook_in_forward_alone][counts["forwards"] % 4]
         counts["forwards"] += 1
         make = module_from(program, tmp_path / f"generated_{counts['forwards']}.py").Model
         hypothesis.note(program[program.index("class Parent") :])
@@ -96,4 +96,7 @@ def test_a_generated_module_does_what_its_twin_does(tmp_path, monkeypatch, share
 
     check()
     print(dict(counts))
-    assert counts["ran a kernel"] > 0.4 * counts["forwards"] < counts["compared gradients"]
+    # On average they are 0.46 and 0.96, and another release of hypothesis draws other programs.
+    assert (
+        counts["ran a kernel"] > 0.25 * counts["forwards"] and counts["compared gradients"] > 0.75 * counts["forwards"]
+    )
