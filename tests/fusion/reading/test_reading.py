@@ -169,7 +169,15 @@ class HandsOnAHelper(Parts):
         return F.layer_norm(x + r, [16])
 
 
+class ChangesTheInputLater(Parts):
+    def forward(self, x, r):
+        x = x * 2
+        x += self.other(self.dropout(x))
+        return x
+
+
 FOUND = {
+    ChangesTheInputLater: {LINEAR},
     TestsItsType: {RESIDUAL},
     NamesWhatFollows: {RESIDUAL},
     InheritsDecorated: {ACTIVATION},
@@ -381,6 +389,19 @@ def test_what_would_change_is_left_alone_with_a_reason(make):
     assert sites(fused)[""].pattern is None and sites(fused)[""].reason
 
 
+def test_a_property_that_draws_in_the_residual_runs_in_its_turn():
+    class Model(Parts):
+        @property
+        def noise(self):
+            return F.dropout(torch.ones_like(self.norm.weight))
+
+        def forward(self, x, r):
+            return self.dropout(x) + self.noise * r
+
+    site = sites(assert_faithful(seeded(Model), *inputs()))[""]
+    assert not site.fused_calls and "could run other code" in site.reason
+
+
 def test_attributes_arguments_and_branches_count_on_each_call():
     model = seeded(Branches)
     fused = gems_dropout.fuse(copy.deepcopy(model))
@@ -587,6 +608,13 @@ class LeaksIt(Mlp):
         return self.down(hidden)
 
 
+class ScalesItInPlace(Mlp):
+    def forward(self, x):
+        hidden = self.dropout(self.up(x).relu())
+        hidden *= 2
+        return self.down(hidden)
+
+
 class MayJumpPastTheLinear(Mlp):
     def forward(self, x):
         for _ in range(1):
@@ -605,7 +633,8 @@ class PicksTheLinearLater(Mlp):
 
 
 @pytest.mark.parametrize(
-    ("make", "count"), [(PassesItOn, 1), (LeaksIt, 2), (MayJumpPastTheLinear, 2), (PicksTheLinearLater, 2)]
+    ("make", "count"),
+    [(PassesItOn, 1), (LeaksIt, 2), (ScalesItInPlace, 2), (MayJumpPastTheLinear, 2), (PicksTheLinearLater, 2)],
 )
 def test_relus_output_is_saved_only_if_nothing_but_a_linear_can_see_it(make, count):
     fused = assert_faithful(seeded(make), values(6, 16))

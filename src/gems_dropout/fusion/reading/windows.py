@@ -96,9 +96,11 @@ def _passes_on(node: ast.AST, variable: str) -> set[ast.AST]:
 
 
 def _is_only_passed_on(statement: ast.stmt, variable: str) -> bool:
-    harmless = set().union(*[_passes_on(each, variable) for each in ast.walk(statement)])
-    names = [each for each in ast.walk(statement) if isinstance(each, ast.Name) and each.id == variable]
-    return all(each in harmless or isinstance(each.ctx, ast.Store) for each in names)
+    nodes = list(ast.walk(statement))
+    harmless = set().union(*[_passes_on(each, variable) for each in nodes])
+    written_in_place = {each.target for each in nodes if isinstance(each, ast.AugAssign)}
+    names = [each for each in nodes if isinstance(each, ast.Name) and each.id == variable]
+    return all(each in harmless or (isinstance(each.ctx, ast.Store) and each not in written_in_place) for each in names)
 
 
 def _call_on(value: Instruction) -> Instruction | None:
