@@ -8,9 +8,8 @@ import torch
 
 from gems_dropout.fusion.adapters import peft_lora, sequential
 from gems_dropout.fusion.fusions import Fusion
-from gems_dropout.fusion.guards.callees import is_step, step_of, unhooked
+from gems_dropout.fusion.guards.callees import is_dropout, is_step, step_of
 from gems_dropout.fusion.reading.source import Unreadable
-from gems_dropout.fusion.steps import DropoutStep
 from gems_dropout.fusion.twins.matching import NO_PATTERN
 from gems_dropout.fusion.twins.methods import fuse_methods
 
@@ -63,7 +62,7 @@ def analyse(module: torch.nn.Module) -> Fusion:
         fusion = Fusion(reason=str(error) if dropouts or _names_a_dropout(owner) else None)
     if fusion.twins or fusion.reason or not dropouts:
         return fusion
-    if any(type(unhooked(step_of(each))) is DropoutStep for each in dropouts):
+    if any(is_dropout(step_of(each)) for each in dropouts):
         return Fusion(reason=NO_PATTERN)
     kind = type(dropouts[0])
     if kind is torch.nn.Dropout:

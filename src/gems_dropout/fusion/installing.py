@@ -11,9 +11,10 @@ from gems_dropout.fusion.analysis import analyse, own_children
 from gems_dropout.fusion.entries import MARK
 from gems_dropout.fusion.fusions import Fusion
 from gems_dropout.fusion.guards.callees import is_step, step_of
+from gems_dropout.fusion.lifetimes import keep_by_id
 from gems_dropout.fusion.likeness import likenesses
-from gems_dropout.fusion.marks import mark_of, new_mark
-from gems_dropout.fusion.records import Record, records, remember
+from gems_dropout.fusion.marks import new_mark
+from gems_dropout.fusion.records import Record, records
 from gems_dropout.runtime import language
 from gems_dropout.runtime.targets import warn_of_lack
 
@@ -52,10 +53,9 @@ def _objection(module: torch.nn.Module, excluded: Collection[torch.nn.Module]) -
 
 def _install(module: torch.nn.Module, name: str, fusion: Fusion) -> None:
     """A module that is fused again goes on counting."""
-    mark, record = mark_of(module), records.get(id(module))
-    vars(module).pop(MARK, None)
+    mark, record = vars(module).pop(MARK, None), records.get(id(module))
     if record or fusion.twins or fusion.reason:
-        record = record or remember(module, dataclasses.replace(mark.record) if mark else Record())
+        record = record or keep_by_id(records, module, dataclasses.replace(mark.record) if mark else Record())
         record.name, record.patterns, record.reason = name, fusion.patterns, fusion.reason
         if fusion.twins:
             vars(module)[MARK] = new_mark(type(module), record).fill(module, fusion)
@@ -96,5 +96,5 @@ def unfuse(model: Model) -> Model:
     check_model(model)
     for module in model.modules():
         if vars(module).pop(MARK, None) or id(module) in records:
-            remember(module, Record(reason=NOT_FUSED))  # The counts start again.
+            keep_by_id(records, module, Record(reason=NOT_FUSED))  # The counts start again.
     return model

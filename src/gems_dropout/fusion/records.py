@@ -1,10 +1,7 @@
 """What the report says of each module that `fuse` has seen. A record leads to no module, class or function."""
 
 import dataclasses
-import weakref
 from collections.abc import Callable
-
-import torch
 
 from gems_dropout.runtime import reasons
 from gems_dropout.runtime.declining import Declined
@@ -57,12 +54,4 @@ class Record:
         return counted
 
 
-records: dict[int, Record] = {}  # by the module's id
-
-
-def remember(module: torch.nn.Module, record: Record) -> Record:
-    """For as long as the module lives."""
-    if id(module) not in records:
-        weakref.finalize(module, records.pop, id(module), None).atexit = False
-    records[id(module)] = record
-    return record
+records: dict[int, Record] = {}  # by the module's id, for as long as it lives

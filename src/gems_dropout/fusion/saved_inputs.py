@@ -17,7 +17,7 @@ from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.targets import awaited_item, is_capturing, target
 from gems_dropout.runtime.versions import version_counter
 
-MAX_BYTES_ALWAYS_COPIED = 2**20  # Up to here a copy costs no more than a check.
+MAX_BYTES_ALWAYS_COPIED = 2**20  # Up to here, sparing the copy would gain little.
 
 Run = Callable[[torch.Tensor], torch.Tensor | Declined]
 

@@ -61,6 +61,6 @@ def on_stocks_mask(name: str, op: FusedOp, operands: type[Struct]) -> Callable[.
         return plan_fused(op, draft, call, _StocksDraw(dropped, p), always_alike=True)
 
     planned = PlannedFunction(f"fused {name}", decide, counted=())  # The fusion report shows why a call was declined.
-    # Making the struct itself would be a fifth of a warm site's host time.
+    # A warm call is spared making the struct.
     fields = ", ".join(operands.__match_args__)
     return eval(f"lambda p, *, {fields}: call(None, p, {fields})", {"call": planned.__call__})

@@ -12,7 +12,7 @@ import torch
 from gems_dropout.fusion.adapters.digests import check_unchanged
 from gems_dropout.fusion.entries import as_written
 from gems_dropout.fusion.fusions import Fusion
-from gems_dropout.fusion.guards.callees import step_of, unhooked
+from gems_dropout.fusion.guards.callees import is_dropout, step_of, unhooked
 from gems_dropout.fusion.guards.inert import attribute
 from gems_dropout.fusion.guards.journals import forwards_verdict
 from gems_dropout.fusion.guards.objections import is_bare_linear, objection_to
@@ -208,7 +208,7 @@ class _Twin:
 
 
 def adapt(module: Any, owner: Any) -> Fusion:
-    if all(type(unhooked(step_of(each))) is not DropoutStep for each in module.lora_dropout.children()):
+    if not any(is_dropout(step_of(each)) for each in module.lora_dropout.children()):
         return Fusion()
     check_unchanged(owner, _DIGESTS)
     return Fusion((LINEAR.name,), twins={owner.forward: functools.partial(_Twin, owner)})

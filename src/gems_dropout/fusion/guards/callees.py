@@ -11,12 +11,13 @@ from typing import Any
 from torch.nn import Module
 
 from gems_dropout.fusion.guards import inert
-from gems_dropout.fusion.guards.class_facts import keep_for_class
 from gems_dropout.fusion.guards.readers import reader_for
+from gems_dropout.fusion.lifetimes import keep_by_id
 from gems_dropout.fusion.steps import (
     BUILTIN_MAKERS,
     SUMS,
     AddStep,
+    DropoutStep,
     IdentityStep,
     Step,
     maker_in_python,
@@ -44,7 +45,7 @@ def _hooked(module: Module, step: Found) -> Found:
 
 
 def unhooked(step: Found) -> Found:
-    return unhooked(step.step) if type(step) is Hooked else step
+    return step.step if type(step) is Hooked else step
 
 
 def _no_step(*arguments: object, **keywords: object) -> None:
@@ -86,7 +87,7 @@ def _read_anew(module: Module) -> Found:
     owner: Any = type(module)
     names = {"code": owner.forward.__code__, "declined": _no_kernel(owner), **_READERS_NAMES}
     exec(reader_for(owner), names)
-    return keep_for_class(_readers, owner, names["read"])(module)
+    return keep_by_id(_readers, owner, names["read"])(module)
 
 
 _readers: dict[int, Callable[[Module], Found]] = {}  # for each living class
@@ -115,3 +116,8 @@ def step_of(callee: Any) -> Found:
 def is_step(found: Found) -> bool:
     """Leaving hooks aside."""
     return isinstance(unhooked(found), Step)
+
+
+def is_dropout(found: Found) -> bool:
+    """Leaving hooks aside."""
+    return type(unhooked(found)) is DropoutStep

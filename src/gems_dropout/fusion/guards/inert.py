@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from gems_dropout.fusion.guards.class_facts import keep_for_class
+from gems_dropout.fusion.lifetimes import keep_by_id
 from gems_dropout.models.training_flag import Flag
 from gems_dropout.runtime.private.torch_private import BUFFERS, CHILDREN, PARAMETERS, PLAIN_CLASSES
 
@@ -52,7 +52,7 @@ def is_class_attribute(owner: type, name: str) -> bool:
     is_subclass = issubclass(owner, torch.Tensor) and owner not in PLAIN_CLASSES
     if runs_code or is_subclass or class_attribute(owner, "__getattribute__") not in _USUAL_LOOKUPS:
         raise Unsure
-    known = _is_on_class.get(id(owner)) or keep_for_class(_is_on_class, owner, {})
+    known = _is_on_class.get(id(owner)) or keep_by_id(_is_on_class, owner, {})
     known[name] = found is not _ABSENT
     return known[name]
 
@@ -63,7 +63,7 @@ def has_usual_lookup(owner: type) -> bool:
 
 
 def attribute(owner: Any, name: str, is_its_turn: bool = False) -> Any:
-    """In its turn any attribute may be read. This is then `getattr`, at a quarter of the cost for a module's child."""
+    """In its turn any attribute may be read. This is then `getattr`, but quicker for a module's child."""
     try:
         try:
             is_on_class = _is_on_class[id(kind := type(owner))][name]

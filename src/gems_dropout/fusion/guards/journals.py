@@ -41,4 +41,5 @@ def forwards_verdict(module: object, verdict: object) -> Any:
     journal = _journals.get(checkpoint) or _journals.setdefault(checkpoint, Journal())
     if is_recomputing:
         return journal.recall(module, torch_private.saved_tensor_hooks()[0])  # type: ignore[index]
-    return journal.note(module, verdict)  # type: ignore[func-returns-value]
+    journal.note(module, verdict)
+    return None

@@ -30,7 +30,7 @@ def _objection_to_dropout(step: DropoutStep) -> Declined | None:
 
 def objection_to(steps: Sequence[Any], kinds: tuple[type, ...]) -> Declined | None:
     """For what the calls would do now, where a pattern has steps of those kinds."""
-    at = 0  # `zip` would double the time.
+    at = 0  # This runs on every call, so it makes no `zip`.
     for kind in kinds:
         step, at = steps[at], at + 1
         if (found := type(step)) is not kind:

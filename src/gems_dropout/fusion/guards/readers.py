@@ -1,6 +1,6 @@
 """Writes the straight code that tells, on each call, which step a module of one class would do.
 
-It holds neither the class nor its globals, and takes a third of the time of looking everything up.
+It holds neither the class nor its globals.
 """
 
 import ast

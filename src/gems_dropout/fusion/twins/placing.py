@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gems_dropout.fusion.guards.callees import is_step, step_of_call, step_on_second, unhooked
+from gems_dropout.fusion.guards.callees import is_dropout, is_step, step_of_call, step_on_second, unhooked
 from gems_dropout.fusion.patterns.pattern import Pattern
 from gems_dropout.fusion.reading.lowering import Block, Instruction, Kind
 from gems_dropout.fusion.reading.method import read
@@ -65,7 +65,7 @@ class Placer:
 
     def dropouts(self) -> list[Link]:
         def may_drop(callee: object) -> bool:
-            return any(type(unhooked(step_of_call(callee, *rest))) is DropoutStep for rest in ((), (0.5, True)))
+            return any(is_dropout(step_of_call(callee, *rest)) for rest in ((), (0.5, True)))
 
         paths = [path for path in self.method.calls if any(map(may_drop, self.lookup.at(path)))]
         calls = sorted({call for path in paths for call in self.method.calls[path]}, key=lambda each: each.index)
