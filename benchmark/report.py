@@ -40,6 +40,24 @@ def kernel_table(rows: list[dict]) -> str:
     return _table(["Copies, forward / backward", "dtype", *names], lines)
 
 
+def rank_table(rows: list[dict]) -> str:
+    def cells(by_contender: dict) -> list[str]:
+        ours, stock = by_contender[OURS], by_contender[STOCK]
+        return [_cell(ours), _cell(stock), f"{sum(copies(ours)) / sum(copies(stock)):.2f}"]
+
+    dtypes, groups = (
+        [*dict.fromkeys(row["dtype"] for row in rows)],
+        grouped(rows, lambda row: (row["case"], row["dtype"])),
+    )
+    lines = [
+        [case, *[cell for dtype in dtypes for cell in cells(groups[case, dtype])]]
+        for case in dict.fromkeys(row["case"] for row in rows)
+    ]
+    return _table(
+        ["Copies, forward / backward", *[each for dtype in dtypes for each in (dtype, STOCK, "Ratio")]], lines
+    )
+
+
 def sweep_table(rows: list[dict]) -> str:
     groups = grouped((row for row in rows if "error" not in row), lambda row: (row["case"], row["count"]))
     ratios = {key: group[OURS]["wall_us"] / group[STOCK]["wall_us"] for key, group in groups.items() if OURS in group}
@@ -118,12 +136,17 @@ def host_table(host: dict) -> str:
 
 
 def failures(results: dict) -> list[dict]:
-    return [row for row in itertools.chain(results.get("kernels", ()), results.get("sweep", ())) if "error" in row]
+    return [
+        row
+        for row in itertools.chain(*[results.get(part, ()) for part in ("ranks", "kernels", "sweep")])
+        if "error" in row
+    ]
 
 
 def markdown(results: dict) -> str:
     tables = {
         "kernels": kernel_table,
+        "ranks": rank_table,
         "sweep": lambda rows: f"{sweep_table(rows)}\n\n{growth(rows)}",
         "steps": step_table,
         "compiled": compiled_table,

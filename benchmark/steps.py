@@ -25,21 +25,24 @@ DROPOUT_OFF = "stock, dropout off"
 HAND_WRITTEN = "hand-written encoder 32x512"
 MODELS = [*WORKLOADS, HAND_WRITTEN]
 LOSS_TOLERANCE = 2**-7  # two steps of bf16
-TURNS = 12
 TURN_SECONDS = 0.15
+TURNS = 12
+LONG_STEP_TURNS = 6  # A step that fills half a turn waits for the GPU, and varies little.
 
 
 class Trainer:
     def __init__(self, make: Callable[[], Workload]) -> None:
         with torch.device("cuda"):
-            self.model, self.loss = make()
+            self.workload = make()
+        self.model = self.workload.model
         trained = [parameter for parameter in self.model.train().parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, lr=1e-6, fused=True)
 
     @functools.cached_property
     def _marks(self) -> dict[torch.nn.Module, Mark]:
         """Putting these back keeps what the fused modules have learnt, which fusing anew for every turn would not."""
-        return {each: vars(each).pop(MARK) for each in gems_dropout.fuse(self.model).modules() if MARK in vars(each)}
+        gems_dropout.fuse(self.model, even_at_zero=self.workload.even_at_zero)
+        return {each: vars(each).pop(MARK) for each in self.model.modules() if MARK in vars(each)}
 
     @contextlib.contextmanager
     def _switched(self, variant: str) -> Iterator[None]:
@@ -69,8 +72,8 @@ class Trainer:
 
     def forward(self, variant: str) -> torch.Tensor:
         recomputing = gems_dropout.recompute_outputs() if variant == RECOMPUTED else contextlib.nullcontext()
-        with torch.autocast("cuda", torch.bfloat16), recomputing:
-            return self.loss()
+        with torch.autocast("cuda", torch.bfloat16, enabled=self.workload.autocast), recomputing:
+            return self.workload.loss()
 
     def seconds(self, variant: str, steps: int) -> float:
         """For each of several steps, run back to back."""
@@ -118,9 +121,10 @@ def measure(name: str) -> list[dict]:
         for variant, trainer in trainers.items():
             trainer.seconds(variant, 1)  # Every peak then holds the same three models and optimizers.
     rows = {variant: _one_step(trainer, variant) for variant, trainer in trainers.items()}
-    steps = max(round(TURN_SECONDS / trainers[STOCK].seconds(STOCK, 2)), 2)
+    fitting = TURN_SECONDS / trainers[STOCK].seconds(STOCK, 2)
+    steps = max(round(fitting), 2)
     samplers = {variant: functools.partial(trainer.seconds, variant, steps) for variant, trainer in trainers.items()}
-    times = timing.in_turns(samplers, TURNS)
+    times = timing.in_turns(samplers, TURNS if fitting > 2 else LONG_STEP_TURNS)
     return [
         {"model": name, "variant": variant, "step_ms": times[variant] * 1e3, **row} for variant, row in rows.items()
     ]

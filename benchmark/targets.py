@@ -14,6 +14,14 @@ from benchmark.steps import FUSE, RECOMPUTED, STOCK_AGAIN
 STEPS = {  # time and peak over stock's
     ("bert 32x512", OURS): (1.0, 0.965),
     ("lora 8x1024", FUSE): (0.75, 0.83),
+    ("lora r16 checkpointed", FUSE): (0.72, 0.95),
+    ("lora r64", FUSE): (0.78, 0.84),
+    ("lora r128", FUSE): (0.80, 0.85),
+    ("lora r256", FUSE): (0.82, 0.86),
+    ("lora r16, p 0", FUSE): (0.81, 0.92),
+    ("lora r128, no autocast", FUSE): (0.70, 0.75),
+    ("lora r16 1x512", FUSE): (0.75, 0.96),
+    ("roberta lora r64 fp32", FUSE): (0.95, 0.78),
     ("encoder 128x256", FUSE): (0.85, 0.74),
     ("bert 32x512", FUSE): (0.93, 0.97),
     ("bert 32x128", FUSE): (0.95, 0.98),
@@ -60,6 +68,13 @@ def _kernels(rows: list[dict]) -> Iterator[Figure]:
                 yield Figure(f"{case.name}, {row['dtype']}, {direction}", found, target * floor)
 
 
+def _ranks(rows: list[dict]) -> Iterator[Figure]:
+    """`dropout_linear`'s forward and backward together, over stock's."""
+    yield from _kernels(rows)
+    for (case, dtype), group in grouped(rows, lambda row: (row["case"], row["dtype"])).items():
+        yield Figure(f"{case}, {dtype}", sum(copies(group[OURS])) / sum(copies(group[STOCK])), 1.0)
+
+
 def _sweep(rows: list[dict]) -> Iterator[Figure]:
     timed = (row for row in rows if "wall_us" in row)
     for (case, count), group in grouped(timed, lambda row: (row["case"], row["count"])).items():
@@ -73,7 +88,14 @@ def _host(host: dict) -> Iterator[Figure]:
 
 
 def verdict(results: dict) -> str:
-    parts = {"steps": _steps, "compiled": _compiled, "kernels": _kernels, "sweep": _sweep, "host": _host}
+    parts = {
+        "steps": _steps,
+        "compiled": _compiled,
+        "ranks": _ranks,
+        "kernels": _kernels,
+        "sweep": _sweep,
+        "host": _host,
+    }
     figures = [each for part, of in parts.items() if part in results for each in of(results[part]) if each.target]
     missed = [each for each in figures if round(each.found, 3) > round(each.target, 3)]
     lines = [f"Missed: {name}: {found:.3f}, where the target is {target:.3f}" for name, found, target in missed]

@@ -1,7 +1,7 @@
 """Training steps as people write them: library defaults, fp32 weights under bf16 autocast, and random data."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,8 @@ from torch import nn
 class Workload(NamedTuple):
     model: nn.Module
     loss: Callable[[], torch.Tensor]
+    autocast: bool = True
+    even_at_zero: bool = False
 
 
 def _tokens(batch: int, length: int) -> torch.Tensor:
@@ -25,6 +27,14 @@ def _language_model(model: nn.Module, **inputs: torch.Tensor) -> Workload:
     return Workload(model, lambda: model(**inputs).loss)
 
 
+def _classifier(model: nn.Module, batch: int, length: int) -> Workload:
+    """Every second sequence ends in a quarter of padding."""
+    lengths = torch.tensor([length, length - length // 4]).repeat(batch // 2)
+    is_token = (torch.arange(length) < lengths[:, None]).long()
+    labels = torch.randint(2, (batch,))
+    return _language_model(model, input_ids=_tokens(batch, length), attention_mask=is_token, labels=labels)
+
+
 def mlp(batch: int) -> Workload:
     blocks = [nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Dropout(0.2)) for _ in range(6)]
     model, input = nn.Sequential(*blocks), torch.randn(batch, 512)
@@ -34,17 +44,13 @@ def mlp(batch: int) -> Workload:
 def bert(
     batch: int, length: int, *, is_checkpointed: bool = False, attention: str = "sdpa", layers: int = 12
 ) -> Workload:
-    """A classifier. Every second sequence ends in a quarter of padding."""
     import transformers
 
     config = transformers.BertConfig(attn_implementation=attention, num_hidden_layers=layers)
     model = transformers.BertForSequenceClassification(config)
     if is_checkpointed:
         model.gradient_checkpointing_enable()
-    lengths = torch.tensor([length, length - length // 4]).repeat(batch // 2)
-    is_token = (torch.arange(length) < lengths[:, None]).long()
-    labels = torch.randint(2, (batch,))
-    return _language_model(model, input_ids=_tokens(batch, length), attention_mask=is_token, labels=labels)
+    return _classifier(model, batch, length)
 
 
 def gpt2(batch: int, length: int) -> Workload:
@@ -77,18 +83,46 @@ def encoder(batch: int, length: int, *, layers: int = 6) -> Workload:
     return Workload(model, lambda: _mean_square(model(input)[..., 0]))
 
 
-def lora(batch: int, length: int, *, layers: int = 8) -> Workload:
-    """Rank-16 adapters on every Linear of a frozen bf16 Llama."""
+SMALL_LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16}
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+
+
+def lora(
+    batch: int,
+    length: int,
+    *,
+    rank: int = 16,
+    p: float = 0.05,
+    layers: int = 8,
+    sizes: Mapping[str, int] = SMALL_LLAMA,
+    is_checkpointed: bool = False,
+    autocast: bool = True,
+) -> Workload:
+    """fp32 adapters on every Linear of a frozen bf16 Llama."""
     import peft
     import transformers
 
-    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": layers, "num_attention_heads": 16}
-    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False, **sizes)).bfloat16()
-    model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_dropout=0.05, target_modules="all-linear"))
+    config = transformers.LlamaConfig(use_cache=False, num_hidden_layers=layers, **sizes)
+    base = transformers.LlamaForCausalLM(config).bfloat16()
+    model = peft.get_peft_model(base, peft.LoraConfig(r=rank, lora_dropout=p, target_modules="all-linear"))
+    if is_checkpointed:
+        model.gradient_checkpointing_enable()
+        model.enable_input_require_grads()
     tokens = _tokens(batch, length)
-    return _language_model(model, input_ids=tokens, labels=tokens)
+    return _language_model(model, input_ids=tokens, labels=tokens)._replace(autocast=autocast, even_at_zero=not p)
 
 
+def roberta_lora(batch: int, length: int, *, rank: int) -> Workload:
+    """All in fp32."""
+    import peft
+    import transformers
+
+    base = transformers.RobertaForSequenceClassification(transformers.RobertaConfig())
+    config = peft.LoraConfig(r=rank, lora_dropout=0.1, target_modules="all-linear", task_type="SEQ_CLS")
+    return _classifier(peft.get_peft_model(base, config), batch, length)._replace(autocast=False)
+
+
+wide_lora = functools.partial(lora, batch=4, length=2048, layers=4, sizes=LLAMA_8B)
 FLAN_T5_BASE = {"d_model": 768, "d_ff": 2048, "num_heads": 12, "num_layers": 12, "feed_forward_proj": "gated-gelu"}
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
@@ -103,5 +137,13 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "vit 128": functools.partial(vit, 128),
     "encoder 128x256": functools.partial(encoder, 128, 256),
     "lora 8x1024": functools.partial(lora, 8, 1024),
+    "lora r16 checkpointed": functools.partial(wide_lora, is_checkpointed=True),
+    "lora r64": functools.partial(wide_lora, rank=64, p=0.1),
+    "lora r128": functools.partial(wide_lora, rank=128),
+    "lora r256": functools.partial(wide_lora, rank=256),
+    "lora r16, p 0": functools.partial(wide_lora, p=0.0),
+    "lora r128, no autocast": functools.partial(wide_lora, rank=128, autocast=False),
+    "lora r16 1x512": functools.partial(wide_lora, batch=1, length=512),
+    "roberta lora r64 fp32": functools.partial(roberta_lora, 32, 256, rank=64),
     "bert 32x512, eager attention": functools.partial(bert, 32, 512, attention="eager"),
 }

@@ -15,11 +15,11 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
-pytest.register_assert_rewrite("accuracy", "compiled_runs", "contracts", "fusing", "helpers")
+pytest.register_assert_rewrite("accuracy", "adapters", "compiled_runs", "contracts", "fusing", "helpers")
 
 import gems_dropout  # noqa: E402
 from gems_dropout.runtime import generator  # noqa: E402
-from gems_dropout.runtime.plan import Counter  # noqa: E402
+from gems_dropout.runtime.plan import AtenCall, Counter  # noqa: E402
 from gems_dropout.runtime.replayers.loaded_plan import LoadedPlan  # noqa: E402
 from gems_dropout.runtime.replayers.planned_function import forget_plans  # noqa: E402
 from gems_dropout.runtime.targets import target  # noqa: E402
@@ -92,7 +92,7 @@ def backend():
 
 
 class Launches:
-    """The names of the kernels that have run, as either replayer counts them."""
+    """The names of the kernels and aten ops that have run, as either replayer counts them."""
 
     def __init__(self):
         self.counters = collections.defaultdict(Counter)
@@ -113,11 +113,32 @@ def launches(monkeypatch):
     seen, load = Launches(), LoadedPlan.__init__
 
     def counting(loaded, plan, *rest):
-        tallies = [(seen.counters[launch.kernel.fn.__name__], 1) for launch in plan.launches]
+        names = [each.name if isinstance(each, AtenCall) else each.kernel.fn.__name__ for each in plan.launches]
+        tallies = [(seen.counters[name], 1) for name in names]
         load(loaded, plan._replace(tallies=(*plan.tallies, *tallies)), *rest)
 
     monkeypatch.setattr(LoadedPlan, "__init__", counting)
     return seen
+
+
+@pytest.fixture
+def set_chip(monkeypatch):
+    """Makes planners see other properties of the chip."""
+    chip = target.chip
+    return lambda **changed: monkeypatch.setattr(target, "chip", lambda device: chip(device)._replace(**changed))
+
+
+@pytest.fixture
+def large_products(monkeypatch):
+    """Routes the tests' small products as a real model's are."""
+    monkeypatch.setattr("gems_dropout.ops.common.products.MAX_SMALL_ELEMENTS", 0)
+
+
+@pytest.fixture
+def tf32():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture

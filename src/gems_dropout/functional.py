@@ -31,7 +31,6 @@ from gems_dropout.ops.common.checks import check_floating
 from gems_dropout.ops.fused import operands
 from gems_dropout.ops.fused.dropout_add_norm import DROPOUT_ADD_NORM, NormArguments
 from gems_dropout.ops.fused.dropout_linear import DROPOUT_LINEAR, LinearCall
-from gems_dropout.ops.fused.dropout_linear.planners import takes_rank
 from gems_dropout.ops.fused.fused_dropout import FUSED_DROPOUT, FusedDropoutCall
 from gems_dropout.recompute.scope import current_scope
 from gems_dropout.runtime.declining import Declined
@@ -270,7 +269,7 @@ def dropout_linear(
     key: Key | None = None,
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
-    """`linear(dropout(input), weight, bias)`. Up to 128 outputs take one pass, and no dropped copy is made or saved.
+    """`linear(dropout(input), weight, bias)`. No dropped copy is saved for backward.
 
     The product and the output have autocast's dtype, or without autocast the input's.
     """
@@ -279,7 +278,7 @@ def dropout_linear(
     call = LinearCall(input, weight, bias, dtype, not torch.compiler.is_compiling() and uses_tf32(dtype))
     if type(output := _DROPOUT_LINEAR.eagerly(call, dropping)) is not Declined:
         return output
-    is_for_kernel = dropping.training and p != 0 and takes_rank(weight.shape[0]) and input.numel()
+    is_for_kernel = dropping.training and p != 0 and weight.numel() and input.numel()
     if is_for_kernel and not splits_products(input, weight):
         return _DROPOUT_LINEAR.through_library(call, dropping)[0]
     weight, bias = (replicated_like(each, input) for each in (weight, bias))

@@ -73,7 +73,7 @@ def test_a_compiled_model_has_no_graph_break_and_settles(fusion, compiler, is_in
 
 
 def test_a_model_that_cannot_be_fused_still_runs(fusion, monkeypatch):
-    monkeypatch.setattr("gems_dropout.fusion.automatic.fuse_modules", lambda modules: 1 / 0)
+    monkeypatch.setattr("gems_dropout.fusion.automatic.fuse_modules", lambda modules, settings: 1 / 0)
     with pytest.warns(RuntimeWarning, match="Sequential is not fused: ZeroDivisionError"):
         assert mlp()(values(4, 8)).shape == (4, 8)
 

@@ -223,6 +223,7 @@ def test_a_fused_module_needs_no_collector_to_be_freed():
 
 
 @pytest.mark.once
+@pytest.mark.interpreter
 def test_ipythons_autoreload_brings_in_the_new_code(tmp_path):
     (tmp_path / "edited.py").write_text("""
 import torch

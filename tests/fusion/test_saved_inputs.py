@@ -133,6 +133,18 @@ def test_the_first_step_holds_one_tensor_for_an_input_that_several_sites_read(si
     assert storage() is None
 
 
+def test_later_steps_hold_one_tensor_for_a_frozen_layers_output_and_one_for_each_filling_of_a_buffer(size):
+    heads = gems_dropout.fuse(nn.ModuleList(seeded(LAYERS["head"]) for _ in range(3)))
+
+    def saved_inputs(input):
+        return [each for each in saved_by(lambda: [head(input) for head in heads]) if each.shape == input.shape]
+
+    buffer = values(6, 8)
+    sum(head(buffer) for head in heads).sum().backward()
+    assert len({each.data_ptr() for each in saved_inputs(buffer)} - {buffer.data_ptr()}) == 3
+    assert len({each.data_ptr() for each in saved_inputs(buffer * 2)}) == 1
+
+
 @pytest.mark.parametrize("context", [torch.no_grad, contextlib.nullcontext])
 def test_nothing_is_copied_where_nothing_is_saved(monkeypatch, context):
     model = gems_dropout.fuse(seeded(LAYERS["head"]).requires_grad_(context is torch.no_grad))

@@ -285,7 +285,7 @@ def test_fifty_saved_slices_are_rebuilt_once_and_not_kept(options, used):
 def test_a_long_loop_looks_at_each_save_a_few_times(monkeypatch):
     looks, settle, steps = [], StandIn.settle, 2000
     monkeypatch.setattr(StandIn, "settle", lambda stand_in: looks.append(1) or settle(stand_in))
-    monkeypatch.setattr(LoadedPlan, "start", lambda prepared, values: None) if F.dropout(leaf(8)).is_cpu else None
+    monkeypatch.setattr(LoadedPlan, "start", lambda loaded, at, values: None) if F.dropout(leaf(8)).is_cpu else None
     state, outputs = leaf(8), []
     with recompute_outputs():
         for _ in range(steps):

@@ -16,6 +16,9 @@ from triton.backends.compiler import GPUTarget
 from gems_dropout import functional, fuse, ops
 from gems_dropout.backend.compiled.bits import write_bits, write_draw
 from gems_dropout.explicit.portable_dropout import PortableDropout
+from gems_dropout.fusion.patterns.lora import Update
+from gems_dropout.fusion.records import Record
+from gems_dropout.fusion.saved_inputs import Watch
 from gems_dropout.ops.common import launching
 from gems_dropout.ops.common.elementwise import empty_like
 from gems_dropout.ops.common.redrawing import Keeps, Serving
@@ -96,10 +99,27 @@ class Block(torch.nn.Module):
         return self.head(self.dropout(x + self.dropout(x)))
 
 
+def pass_self_checks():
+    selfcheck.verdicts.update(dict.fromkeys(kinds_of(OPS["dropout"], torch.device("cpu")), Revision.BLOCK_PER_VISIT))
+
+
 def fused_block(width, dtype):
     """The row kernels on stock's stream."""
-    selfcheck.verdicts.update(dict.fromkeys(kinds_of(OPS["dropout"], torch.device("cpu")), Revision.BLOCK_PER_VISIT))
+    pass_self_checks()
     with_backward(fuse(Block(width).to(dtype)), empty(64, width, dtype=dtype))
+
+
+def lora(rank, adapter_dtype):
+    """Over a bf16 base's result."""
+    pass_self_checks()
+
+    def function(input, down, up):
+        update = Update(input, adapter_dtype, 0.1, down, up, scaling=2.0)
+        return update.added(Watch(Record()), result=empty(4096, 4096))
+
+    with_backward(
+        function, empty(4096, 4096), empty(rank, 4096, dtype=adapter_dtype), empty(4096, rank, dtype=adapter_dtype)
+    )
 
 
 def planned(planner, *, is_captured):
@@ -162,6 +182,8 @@ FAST = {
     "gelu": lambda: fused("gelu"),
     "layer norm": lambda: norm("layer"),
     "linear": linear,
+    "lora": lambda: lora(256, torch.bfloat16),
+    "fp32 lora": lambda: lora(128, torch.float32),
     "fused block": lambda: fused_block(256, torch.bfloat16),
 }
 OTHERS = {
@@ -179,7 +201,7 @@ OTHERS = {
     "fused in eval": lambda: functional.fused_dropout(empty(8, 64), 0.1, False, residual=empty(8, 64)),
     "norm in eval": lambda: functional.dropout_add_norm(empty(8, 64), empty(8, 64), empty(64), training=False),
     "rank 128": lambda: linear(128, torch.float16, torch.float16),
-    "fp32 linear": lambda: linear(3, torch.float32),
+    "fp32 linear": lambda: [linear(rank, torch.float32) for rank in (3, 40)],
     "tf32 linear": linear_in_tf32,
     "fp64 linear": lambda: linear(40, torch.float64, torch.float64),
     "odd fused block": lambda: fused_block(33, torch.float32),
@@ -227,6 +249,7 @@ def compile_all(gpu, cases, report):
     target.default_generator = lambda device: torch.default_generator
     generator.PYTHON_TAKES_TWO_STEPS = False
     launching._revisions[torch.device("cpu")] = Revision.BLOCK_PER_VISIT
+    python_replayer._call_aten = lambda call, slots: None
     warnings.filterwarnings("error", "gems_dropout: a kernel")
     for case, run in cases.items():
         target.load = lambda launch, _, case=case: report(case, launch, compile_kernel(launch, TARGETS[gpu]))

@@ -97,9 +97,9 @@ def assert_close_to(ours, theirs, exact=None):
         assert mine <= 2 * other, f"{name}: {mine:.3g} against stock's {other:.3g}"
 
 
-def assert_faithful(model, *inputs, against_fp64=False, **options):
+def assert_faithful(model, *inputs, against_fp64=False, even_at_zero=False, **options):
     """The fused copy, after one step in which it has agreed with the model."""
-    fused = gems_dropout.fuse(copy.deepcopy(model))
+    fused = gems_dropout.fuse(copy.deepcopy(model), even_at_zero=even_at_zero)
     exact = exact_step(model, *inputs, **options) if against_fp64 else None
     assert_close_to(*[step(each, *inputs, backend=stock, **options) for each in (fused, model)], exact)
     return fused

@@ -10,11 +10,12 @@ from gems_dropout.fusion.adapters import peft_lora, sequential
 from gems_dropout.fusion.fusions import Fusion
 from gems_dropout.fusion.guards.callees import is_dropout, is_step, step_of
 from gems_dropout.fusion.reading.source import Unreadable
+from gems_dropout.fusion.settings import Settings
 from gems_dropout.fusion.twins.matching import NO_PATTERN
 from gems_dropout.fusion.twins.methods import fuse_methods
 
 # By name, so that no library has to be imported.
-_ADAPTERS = {adapter.CLASS: adapter.adapt for adapter in (peft_lora, sequential)}
+_ADAPTERS = {name: adapter.adapt for adapter in (peft_lora, sequential) for name in adapter.CLASSES}
 _DROPOUTS = tuple(value for name, value in vars(torch.nn).items() if "Dropout" in name)
 _OWN_MODULES = "gems_dropout.nn"  # They are fused already.
 _COLLECTIONS = (torch.nn.ModuleDict, torch.nn.ModuleList)
@@ -36,9 +37,9 @@ def forward_of(kind: type) -> Any:
     return forward if isinstance(forward, staticmethod | classmethod) else inspect.unwrap(forward)
 
 
-def _fusion_for(module: torch.nn.Module, owner: type, forward: Any) -> Fusion:
+def _fusion_for(module: torch.nn.Module, owner: type, forward: Any, settings: Settings) -> Fusion:
     adapt = _ADAPTERS.get(f"{owner.__module__}.{owner.__qualname__}")
-    fusion = adapt(module, owner) if adapt else fuse_methods(module, forward)
+    fusion = adapt(module, owner, settings) if adapt else fuse_methods(module, forward)
     own = inspect.unwrap(vars(module).get("forward", forward))  # accelerate's hooks wrap the class's
     if fusion.twins and getattr(own, "__func__", own) is not forward:
         return Fusion(reason="it has a forward of its own, in place of its class's")
@@ -49,7 +50,7 @@ def _names_a_dropout(owner: type) -> bool:
     return any("dropout" in each.__code__.co_names for each in vars(owner).values() if inspect.isfunction(each))
 
 
-def analyse(module: torch.nn.Module) -> Fusion:
+def analyse(module: torch.nn.Module, settings: Settings) -> Fusion:
     if type(module) in _COLLECTIONS or isinstance(module, _DROPOUTS) or is_step(step_of(module)):
         return Fusion()
     owner, forward = owner_of_forward(type(module)), forward_of(type(module))
@@ -57,7 +58,7 @@ def analyse(module: torch.nn.Module) -> Fusion:
         return Fusion()
     dropouts = [each for each in own_children(module) if isinstance(each, _DROPOUTS)]
     try:
-        fusion = _fusion_for(module, owner, forward)
+        fusion = _fusion_for(module, owner, forward, settings)
     except Unreadable as error:
         fusion = Fusion(reason=str(error) if dropouts or _names_a_dropout(owner) else None)
     if fusion.twins or fusion.reason or not dropouts:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.nn.modules import module as registry
 
-from gems_dropout.fusion.installing import fuse_modules, is_ruled_out
+from gems_dropout.fusion.installing import asked_settings, fuse_modules, is_ruled_out
 from gems_dropout.fusion.records import Record, records
 from gems_dropout.fusion.report import Site, merged, site_of
+from gems_dropout.fusion.settings import DEFAULTS, Settings
 
 
 class AutomaticFusion:
@@ -79,7 +80,12 @@ class AutomaticFusion:
         due = [
             (name, each) for name, each in model.named_modules() if id(each) in changed or id(each) not in self._names
         ]
-        fuse_modules({name: each for name, each in due if not is_ruled_out(each)})
+        by_settings: dict[Settings, dict[str, torch.nn.Module]] = {}
+        for name, module in due:
+            if not is_ruled_out(module):
+                by_settings.setdefault(asked_settings(module) or DEFAULTS, {})[name] = module
+        for settings, named in by_settings.items():
+            fuse_modules(named, settings)
         for name, module in model.named_modules(prefix=type(model).__name__):
             if (key := id(module)) not in self._names:
                 self._names[key] = name

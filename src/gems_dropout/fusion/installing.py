@@ -13,8 +13,9 @@ from gems_dropout.fusion.fusions import Fusion
 from gems_dropout.fusion.guards.callees import is_step, step_of
 from gems_dropout.fusion.lifetimes import keep_by_id
 from gems_dropout.fusion.likeness import likenesses
-from gems_dropout.fusion.marks import new_mark
+from gems_dropout.fusion.marks import mark_of, new_mark
 from gems_dropout.fusion.records import Record, records
+from gems_dropout.fusion.settings import Settings
 from gems_dropout.runtime import language
 from gems_dropout.runtime.targets import warn_of_lack
 
@@ -51,24 +52,34 @@ def _objection(module: torch.nn.Module, excluded: Collection[torch.nn.Module]) -
     return CHILD_EXCLUDED if any(is_step(step_of(each)) for each in children) else None
 
 
-def _install(module: torch.nn.Module, name: str, fusion: Fusion) -> None:
+def _install(module: torch.nn.Module, name: str, fusion: Fusion, settings: Settings) -> None:
     """A module that is fused again goes on counting."""
     mark, record = vars(module).pop(MARK, None), records.get(id(module))
     if record or fusion.twins or fusion.reason:
         record = record or keep_by_id(records, module, dataclasses.replace(mark.record) if mark else Record())
-        record.name, record.patterns, record.reason = name, fusion.patterns, fusion.reason
+        record.name, record.settings = name, settings
+        record.patterns, record.reason = fusion.patterns, fusion.reason
         if fusion.twins:
             vars(module)[MARK] = new_mark(type(module), record).fill(module, fusion)
 
 
-def fuse_modules(named: Mapping[str, torch.nn.Module], excluded: Collection[torch.nn.Module] = ()) -> None:
+def fuse_modules(
+    named: Mapping[str, torch.nn.Module], settings: Settings, excluded: Collection[torch.nn.Module] = ()
+) -> None:
     """These alone, and not their children. Whatever may fail comes before the first change."""
     numbers = likenesses([*named.values()])
-    fusions = {number: analyse(module) for number, module in dict(zip(numbers, named.values(), strict=True)).items()}
+    alike = dict(zip(numbers, named.values(), strict=True))
+    fusions = {number: analyse(module, settings) for number, module in alike.items()}
     for number, (name, module) in zip(numbers, named.items(), strict=True):
         fusion = fusions[number]
         reason = fusion.twins and (language.absence or _objection(module, excluded))
-        _install(module, name, Fusion(reason=reason) if reason else fusion)
+        _install(module, name, Fusion(reason=reason) if reason else fusion, settings)
+
+
+def asked_settings(module: torch.nn.Module) -> Settings | None:
+    """Those with which it has been fused."""
+    mark = mark_of(module)
+    return mark.record.settings if mark else None
 
 
 def is_ruled_out(module: torch.nn.Module) -> bool:
@@ -77,17 +88,18 @@ def is_ruled_out(module: torch.nn.Module) -> bool:
     return record is not None and record.reason in (EXCLUDED, CHILD_EXCLUDED, NOT_FUSED)
 
 
-def fuse(model: Model, *, exclude: Iterable[str] = ()) -> Model:
+def fuse(model: Model, *, exclude: Iterable[str] = (), even_at_zero: bool = False) -> Model:
     """Make the model run its dropouts and the work around them in single kernels, on the masks that stock draws.
 
     The model is changed in place and returned. `exclude` takes qualified module names, with shell wildcards, and
-    leaves those modules and all inside them unfused. `fusion_report` shows the outcome.
+    leaves those modules and all inside them unfused. With `even_at_zero`, LoRA layers that drop nothing are fused too,
+    so their results in training differ from those in eval by rounding. `fusion_report` shows the outcome.
     """
     check_model(model)
-    excluded = _excluded(model, exclude)
+    settings, excluded = Settings(even_at_zero), _excluded(model, exclude)
     if language.absence:
         warn_of_lack("fuse() does nothing")
-    fuse_modules(dict(model.named_modules()), excluded)
+    fuse_modules(dict(model.named_modules()), settings, excluded)
     return model
 
 

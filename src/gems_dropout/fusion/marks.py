@@ -1,6 +1,7 @@
 """The one thing that a fused module has and an unfused one lacks: a mark in its `__dict__`, which holds its twins."""
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from gems_dropout.fusion.entries import MARK, as_written, give_entry, token_of
 from gems_dropout.fusion.fusions import Fusion
 from gems_dropout.fusion.reading.source import Unreadable
 from gems_dropout.fusion.records import Record
+from gems_dropout.fusion.settings import Settings
 
 
 class Mark:
@@ -26,7 +28,6 @@ class Mark:
 
     def fill(self, module: torch.nn.Module, fusion: Fusion) -> "Mark":
         record, forward = self.record, forward_of(type(module))
-        record.patterns, record.reason = fusion.patterns, fusion.reason
         twins = {give_entry(function): make_twin(record) for function, make_twin in fusion.twins.items()}
         if twins:
             self._forwards_token = token = give_entry(forward)
@@ -35,7 +36,11 @@ class Mark:
         return self
 
     def read(self, module: torch.nn.Module) -> "Mark":
-        return self.fill(module, analyse(module)) if self._twins is None else self
+        if self._twins is None:
+            fusion = analyse(module, self.record.settings)
+            self.record.patterns, self.record.reason = fusion.patterns, fusion.reason
+            self.fill(module, fusion)
+        return self
 
     def is_current(self, module: torch.nn.Module) -> bool:
         return not self._twins or token_of(forward_of(type(module))) == self._forwards_token
@@ -53,7 +58,7 @@ class Mark:
         return None
 
     def __reduce__(self) -> tuple:
-        return restore_mark, (*self._owner, self.record.name)
+        return restore_mark, (*self._owner, self.record.name, dataclasses.asdict(self.record.settings))
 
 
 def new_mark(kind: type, record: Record) -> Mark:
@@ -72,13 +77,13 @@ def admit(kind: object) -> None:
             give_entry(forward_of(kind))
 
 
-def restore_mark(module_name: str, class_name: str, name: str) -> Mark:
+def restore_mark(module_name: str, class_name: str, name: str, settings: dict[str, bool]) -> Mark:
     """Pickles name this function, so its name, its module and its arguments stay. It imports nothing that they name."""
     found: Any = sys.modules.get(module_name)
     for part in class_name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     admit(found)
-    return Mark(Record(name), (module_name, class_name))
+    return Mark(Record(name, Settings(**settings)), (module_name, class_name))
 
 
 torch.serialization.add_safe_globals([restore_mark])

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+from gems_dropout.fusion.settings import DEFAULTS, Settings
 from gems_dropout.runtime import reasons
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.targets import target
@@ -16,6 +17,7 @@ _IN_THE_REPORT = {
 @dataclasses.dataclass(eq=False)
 class Record:
     name: str = ""  # the module's in the model that was fused
+    settings: Settings = DEFAULTS
     patterns: tuple[str, ...] = ()
     reason: str | None = None  # why it has none
     last_fallback: str | None = None

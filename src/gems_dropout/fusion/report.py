@@ -9,6 +9,7 @@ from gems_dropout.fusion.analysis import analyse
 from gems_dropout.fusion.installing import NOT_FUSED, check_model
 from gems_dropout.fusion.marks import mark_of
 from gems_dropout.fusion.records import Record, records
+from gems_dropout.fusion.settings import DEFAULTS
 
 _REPLACED = "its class's forward has been replaced: call fuse() again"
 
@@ -44,7 +45,7 @@ def _record_for(module: torch.nn.Module) -> Record:
         return record if mark.is_current(module) else dataclasses.replace(record, patterns=(), reason=_REPLACED)
     if id(module) in records:
         return records[id(module)]
-    fusion = analyse(module)
+    fusion = analyse(module, DEFAULTS)
     return Record(reason=NOT_FUSED if fusion.twins else fusion.reason)
 
 

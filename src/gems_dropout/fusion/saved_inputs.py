@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 
 from gems_dropout.fusion.records import Record
+from gems_dropout.fusion.shared_copies import mergeable_copy
 from gems_dropout.runtime.declining import NOT_PLAIN, Declined
 from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.private import torch_private
@@ -19,7 +20,8 @@ from gems_dropout.runtime.versions import version_counter
 
 MAX_BYTES_ALWAYS_COPIED = 2**20  # Up to here, sparing the copy would gain little.
 
-Run = Callable[[torch.Tensor], torch.Tensor | Declined]
+Outcome = torch.Tensor | Declined
+Run = Callable[[torch.Tensor], Outcome]
 
 
 class _WithHistoryOf(torch.autograd.Function):
@@ -76,9 +78,9 @@ def _trial_of(input: torch.Tensor) -> _Trial:
     return trial
 
 
-def _may_be_a_buffer(input: torch.Tensor) -> bool:
-    """Which other libraries refill unseen. Memory that they own, or NumPy has been shown, cannot be resized."""
-    return not (torch_private.base_of(input).grad_fn and input.untyped_storage().resizable())
+def _is_shown_to_others(input: torch.Tensor) -> bool:
+    """Memory that another library owns, or NumPy has been shown, cannot be resized."""
+    return not input.untyped_storage().resizable()
 
 
 class Watch:
@@ -88,19 +90,20 @@ class Watch:
         self._record = record
         self.is_written = self._has_been_tried = False
 
-    def saving(self, input: torch.Tensor, run: Run) -> torch.Tensor | Declined:
-        """`run(kept)`, which has the input's values and history."""
+    def saving(self, input: torch.Tensor, run: Run, on_a_copy: Callable[[], Outcome] | None = None) -> Outcome:
+        """`run(kept)`, which has the input's values and history. `on_a_copy()` is a quicker `run(input.clone())`."""
         if not torch.is_grad_enabled():
             return run(input)
         if not (target.serves(input) and torch_private.is_plain_thread()):
             return NOT_PLAIN
-        if self.is_written or input.nbytes <= MAX_BYTES_ALWAYS_COPIED or _may_be_a_buffer(input):
-            return run(input.clone())
+        needs_copy = self.is_written or input.nbytes <= MAX_BYTES_ALWAYS_COPIED or _is_shown_to_others(input)
+        if needs_copy or (not self._has_been_tried and is_capturing(input.device)):
+            return on_a_copy() if on_a_copy else run(input.clone())
+        if self._has_been_tried and not torch_private.base_of(input).grad_fn:
+            return run(mergeable_copy(input, self))
         if self._has_been_tried:
             in_backward = functools.partial(self._check, version_counter(input), torch_private.version(input))
             outcome = run(input)
-        elif is_capturing(input.device):
-            return run(input.clone())
         else:
             with _lock:
                 trial = _trial_of(input)

@@ -74,14 +74,13 @@ def choose(keep: tl.tensor, kept: tl.tensor, dropped: tl.tensor, DTYPE: tl.const
 @triton.jit
 def factor(value: tl.tensor, DTYPE: tl.constexpr, TF32: tl.constexpr) -> tl.tensor:
     """`value`, rounded as a matrix product in `DTYPE` takes it."""
-    if DTYPE == tl.float64:  # noqa: SIM300
-        value = value.to(tl.float64)
-    elif TF32:
+    if TF32:
         # Triton would cut the bits off, which more than doubles cuBLAS's error.
         nearest = (value.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
         value = tl.where(value != value, value, nearest.to(tl.float32, bitcast=True))
     else:
-        value = narrow(value, DTYPE)
+        if value.dtype != DTYPE:
+            value = narrow(widen(value), DTYPE)
         if _BF16_BY_HAND:
             value = widen(value)
     return value
@@ -96,7 +95,7 @@ def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, TF32: tl.co
         # One long chain of sums would err more than cuBLAS does. A plain `+` is folded back into that chain.
         total = tl.fma(tl.dot(left, right, input_precision="ieee"), tl.full((), 1, tl.float32), total)
     else:
-        total = tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
+        total = tl.dot(left, right, total)
     return total
 
 

@@ -27,6 +27,7 @@ class Chip(NamedTuple):
     shared_memory_bytes: int
     max_warps: int
     has_tf32: bool = True
+    has_tensor_cores: bool = True  # that Triton uses
     interpreted: bool = False  # Each program then costs milliseconds, so tiles are large.
 
 
@@ -89,6 +90,14 @@ class Launch(NamedTuple):
     fuse_products: bool = False  # Fusing a product into a sum skips a rounding, which the bit-exact kernels need.
 
 
+class AtenCall(NamedTuple):
+    """An op of PyTorch that writes one of its arguments. A `TensorSpec` is a view from the start of its slot."""
+
+    name: str
+    overload: str
+    arguments: dict[str, TensorSpec | float | list[int]]
+
+
 class Counter(ctypes.c_int64):
     """A number that both replayers add to."""
 
@@ -125,7 +134,7 @@ class Rebuild(NamedTuple):
 class Plan(NamedTuple):
     results: tuple[TensorSpec | None, ...]
     buffers: Sequence[TensorSpec] = ()
-    launches: Sequence[Launch] = ()
+    launches: Sequence[Launch | AtenCall] = ()
     advance: int = 0  # of the generator's offset
     is_lasting: bool = True  # Otherwise the next such call is decided anew.
     first_slot: Callable[[torch.Generator | None], torch.Tensor] | None = None  # makes that slot's tensor on each run
@@ -135,6 +144,8 @@ class Plan(NamedTuple):
     tallies: Tallies = ()
     observer: Callable[[Draw, Sequence[torch.Tensor]], None] | None = None  # is shown the slots after each run
     fits_any_tensor: bool = False  # The arguments that are not tensors decide alone.
+    # How many of the last launches run after autograd has saved. A checkpoint's recomputation may end before them.
+    late_launches: int = 0
 
 
 class Draft:
@@ -145,7 +156,8 @@ class Draft:
         self.advance = 0
         self.is_lasting = True
         self.first_slot: Callable[[torch.Generator | None], torch.Tensor] | None = None
-        self.launches: list[Launch] = []
+        self.launches: list[Launch | AtenCall] = []
+        self._early_launches: int | None = None
         self._buffers: list[TensorSpec] = []
         self._arguments = arguments
 
@@ -153,6 +165,10 @@ class Draft:
         buffer = TensorSpec(self._arguments + len(self._buffers), dtype, shape, strides)
         self._buffers.append(buffer)
         return buffer
+
+    def end_saving(self) -> None:
+        """No later launch writes what backward needs."""
+        self._early_launches = len(self.launches)
 
     def finish(
         self,
@@ -162,7 +178,8 @@ class Draft:
         rebuild: Rebuild | None = None,
     ) -> Plan:
         steps = self._buffers, self.launches, self.advance
-        return Plan(results, *steps, self.is_lasting, self.first_slot, written, derivative, rebuild)
+        late = 0 if self._early_launches is None else len(self.launches) - self._early_launches
+        return Plan(results, *steps, self.is_lasting, self.first_slot, written, derivative, rebuild, late_launches=late)
 
 
 def spec_of(slot: int, tensor: torch.Tensor) -> TensorSpec:

@@ -89,6 +89,12 @@ def _has_tf32(properties: Any) -> bool:
     return properties.major >= 8 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
+def _has_tensor_cores(properties: Any) -> bool:
+    return (
+        properties.gcnArchName.startswith(("gfx90a", "gfx94", "gfx95")) if torch.version.hip else properties.major >= 8
+    )
+
+
 class Gpu:
     device_type = "cuda"
     device_module: Any = torch.cuda
@@ -131,6 +137,7 @@ class Gpu:
             shared_memory_bytes=getattr(properties, "shared_memory_per_block_optin", 48 * 1024),
             max_warps=1024 // properties.warp_size,
             has_tf32=_has_tf32(properties),
+            has_tensor_cores=_has_tensor_cores(properties),
         )
 
     own_chip = chip

@@ -9,8 +9,8 @@ from gems_dropout.ops.common.redrawing import Redrawing
 from gems_dropout.ops.common.structs import Struct
 from gems_dropout.ops.fused.description import BackwardCall, Drop, ForwardCall, FusedOp, Results, results_by_formula
 from gems_dropout.ops.fused.planning import plan_fused
-from gems_dropout.rng.mask import Mask
-from gems_dropout.rng.stock_stream import draw_fused
+from gems_dropout.rng.mask import Mask, State
+from gems_dropout.rng.stock_stream import StockPattern, draw_fused
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.floats import FLOAT_TYPES
 from gems_dropout.runtime.plan import Draft, Draw, Plan, TensorSpec
@@ -34,6 +34,8 @@ class _StocksDraw:
         self._redraw: Redrawing | None = None
 
     def draw(self, draft: Draft, *, is_needed_again: bool) -> Mask:
+        if not self._p:
+            return Mask(StockPattern(self._dropped.strides, threads=1), State())
         dropped, revision = self._dropped, cleared_revision(OPS["dropout"], draft, self._dropped)
         mask = draw_fused(draft, dropped, 1 - self._p, revision, is_needed_again=is_needed_again)
         self._device = draft.device

@@ -112,12 +112,6 @@ def test_builtins_are_pytorchs_own_functions():
     assert [*map(id, found)] == [*map(id, (torch.relu, torch.nn.functional.linear, torch.Tensor.__add__))]
 
 
-def test_a_tensor_is_reshaped_without_a_view_or_a_copy():
-    flat = leaf(6) * 1
-    shaped = torch_private.reshaped_anew(flat, (2, 3))
-    assert (shaped._base, shaped.shape, shaped.data_ptr()) == (None, (2, 3), flat.data_ptr())
-
-
 def test_dispatch_modes_can_be_removed_for_a_while():
     with torch_private.dispatch_mode(lambda op, *arguments, **keywords: op(*arguments, **keywords)):
         with torch_private.dispatch_modes_removed():

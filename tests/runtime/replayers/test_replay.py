@@ -49,7 +49,7 @@ def our_python_in(step, monkeypatch):
     """The files of the package that run in a warm step. The interpreter's launches and seeds have to be Python."""
     step()
     if not ON_GPU:
-        monkeypatch.setattr(LoadedPlan, "start", lambda prepared, values: None)
+        monkeypatch.setattr(LoadedPlan, "start", lambda loaded, at, values: None)
         monkeypatch.setattr(LoadedPlan, "reserve", lambda prepared, generator: (0, 0))
     files = []
     with torch.autograd.set_multithreading_enabled(False):

@@ -14,11 +14,12 @@ from gems_dropout.fusion.guards.attempts import Attempt
 from gems_dropout.fusion.guards.callees import step_of, unhooked
 from gems_dropout.fusion.guards.objections import CHILDREN_CHANGED
 from gems_dropout.fusion.records import Record
+from gems_dropout.fusion.settings import Settings
 from gems_dropout.fusion.steps import DropoutStep, IdentityStep, LinearStep
 from gems_dropout.fusion.twins.matching import REACH, Match, matches
 from gems_dropout.runtime.private.torch_private import CHILDREN, hidden_from_dynamo
 
-CLASS = "torch.nn.modules.container.Sequential"
+CLASSES = ("torch.nn.modules.container.Sequential",)
 _DIGESTS = {"forward": {"11c26555da74"}}
 
 
@@ -65,7 +66,7 @@ def _count_takers(steps: list) -> int:
     return count if LinearStep in map(type, steps[count - 1 : count]) else 0
 
 
-def adapt(module: torch.nn.Sequential, owner: Any) -> Fusion:
+def adapt(module: torch.nn.Sequential, owner: Any, settings: Settings) -> Fusion:
     children = vars(module)[CHILDREN]
     steps: list = [unhooked(step_of(child)) for child in children.values()]
     found = []

@@ -6,16 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from gems_dropout.fusion.guards.callees import unhooked
 from gems_dropout.fusion.guards.inert import Deferred, Unsure
-from gems_dropout.fusion.guards.journals import forwards_verdict
+from gems_dropout.fusion.guards.journals import as_in_forward
 from gems_dropout.fusion.guards.objections import is_bare_linear, objection_to
 from gems_dropout.fusion.patterns.pattern import Around, Bias, Outcome, Pattern
 from gems_dropout.fusion.records import Record
 from gems_dropout.fusion.saved_inputs import Watch
 from gems_dropout.fusion.steps import AddStep, IdentityStep, LinearStep, linear
 from gems_dropout.runtime.declining import NOT_PLAIN, Declined
-from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.private.torch_private import (
     PLAIN_CLASSES,
     has_function_mode,
@@ -71,15 +69,12 @@ class Attempt:
         return declined
 
     def _run_under_hooks(self, verdict: Around | Declined, input: Any, steps: Sequence) -> Outcome:
-        if type(verdict) is Around and not is_plain_thread():
-            verdict = NOT_PLAIN
-        earlier = forwards_verdict(self._record, verdict)
-        if type(earlier) is Around and type(input) in PLAIN_CLASSES:
-            with torch_private.dispatch_modes_removed():
-                steps = [*map(unhooked, steps)]
-                return objection_to(steps, self._kinds) or self._run(earlier, input, steps)
-        verdict = earlier if isinstance(earlier, Declined) else verdict
-        return verdict if isinstance(verdict, Declined) else self._run(verdict, input, steps)
+        def run(around: Around, steps: Sequence) -> Outcome:
+            objection = objection_to(steps, self._kinds) if type(input) in PLAIN_CLASSES else NOT_PLAIN
+            return objection or self._run(around, input, steps)
+
+        is_in_a_mode = type(verdict) is Around and not is_plain_thread()
+        return as_in_forward(self._record, NOT_PLAIN if is_in_a_mode else verdict, steps, run)
 
     def _run(self, around: Around, input: Tensor, steps: Sequence) -> Outcome:
         is_deferred = self._sum_at and type(steps[self._sum_at].residual) is Deferred

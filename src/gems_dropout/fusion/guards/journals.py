@@ -5,9 +5,11 @@ What the guards look at, such as a hook or a mode, may have come or gone in betw
 
 import collections
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from gems_dropout.fusion.guards.callees import unhooked
+from gems_dropout.fusion.patterns.pattern import Outcome
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.private import torch_private
 
@@ -33,7 +35,7 @@ class Journal:
 _journals: weakref.WeakKeyDictionary[object, Journal] = weakref.WeakKeyDictionary()  # by checkpoint
 
 
-def forwards_verdict(module: object, verdict: object) -> Any:
+def _forwards_verdict(module: object, verdict: object) -> Any:
     """In a recomputation, the verdict that the forward pass reached at this point. Otherwise None, and it is noted."""
     checkpoint, is_recomputing = torch_private.checkpoint_frame()
     if checkpoint is None:
@@ -43,3 +45,17 @@ def forwards_verdict(module: object, verdict: object) -> Any:
         return journal.recall(module, torch_private.saved_tensor_hooks()[0])  # type: ignore[index]
     journal.note(module, verdict)
     return None
+
+
+def as_in_forward(module: object, verdict: object, steps: Sequence, run: Callable[[Any, Sequence], Outcome]) -> Outcome:
+    """`run(verdict, steps)` under saved-tensor hooks, unless the verdict declines. `run` has to check the steps again.
+
+    A recomputation takes its forward's verdict, and passes over the hooks and modes that have come since.
+    """
+    earlier = _forwards_verdict(module, verdict)
+    if earlier is None:
+        return verdict if isinstance(verdict, Declined) else run(verdict, steps)
+    if isinstance(earlier, Declined):
+        return earlier
+    with torch_private.dispatch_modes_removed():
+        return run(earlier, [*map(unhooked, steps)])

@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from gems_dropout.fusion.saved_inputs import Watch
+from gems_dropout.fusion.saved_inputs import Outcome, Watch
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.plan import TensorSpec
-
-Outcome = torch.Tensor | Declined
 
 
 class Bias(enum.Enum):

@@ -12,6 +12,7 @@ from gems_dropout.tiling.strides import cdiv, next_power_of_2
 from gems_dropout.tiling.vectors import INTERPRETER_BLOCK
 
 NARROW_TILE = (256, 16)  # so that a few hundred columns still make many programs
+FEW_GROUPS_TILE = (4, 512)
 
 
 @triton.jit

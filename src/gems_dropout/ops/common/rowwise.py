@@ -8,10 +8,13 @@ from gems_dropout.rng.mask import Mask, RowPattern
 from gems_dropout.runtime.language import tl
 from gems_dropout.runtime.plan import ALIGNMENT, Draft, Ints, TensorSpec
 from gems_dropout.tiling.indexing import index_type
-from gems_dropout.tiling.rows import row_layout
+from gems_dropout.tiling.rows import Rows, row_layout, split_rows, whole_row
 from gems_dropout.tiling.strides import extent, row_major
+from gems_dropout.tiling.vectors import PROGRAM_THREADS
 
 Spec = TensorSpec | None
+
+VECTORS_PER_THREAD = 2
 
 
 def empty_rows(draft: Draft, dtype: torch.dtype, shape: Ints) -> TensorSpec:
@@ -22,6 +25,21 @@ def row_index_type(mask: Mask, first: TensorSpec, *others: Spec, reach: int = 0)
     """`reach` bounds the offsets into tensors of another shape."""
     strides = {mask.pattern.strides, first.strides, *[each.strides for each in others if each]}
     return index_type(reach, first.numel + mask.pattern.start + max([extent(first.shape, each) for each in strides]))
+
+
+def streaming_rows(draft: Draft, first: TensorSpec, index_type: tl.constexpr, programs: int = 0) -> Rows:
+    """For a kernel that needs no whole rows, and should move memory as a copy does."""
+    width, vector, interpreted = first.shape[-1], ALIGNMENT // first.dtype.itemsize, draft.chip.interpreted
+    widest = min(whole_row(width), vector * PROGRAM_THREADS)
+    choices = [widest] if interpreted else [widest, max(widest // 2, 4), max(widest // 4, 4)]
+    return split_rows(
+        first.shape,
+        columns=min(choices, key=lambda columns: -width % columns),  # the fewest wasted lanes
+        tile_size=VECTORS_PER_THREAD * vector * PROGRAM_THREADS,
+        index_type=index_type,
+        programs=programs,
+        interpreted=interpreted,
+    )
 
 
 def row_geometry(mask: Mask, first: TensorSpec, *others: Spec) -> tuple:

@@ -19,6 +19,7 @@ class Result(NamedTuple):
     shape: Sequence[int]
     strides: Ints | None = None  # None means row-major.
     is_sum: bool = False  # over all rows
+    is_returned: bool = True  # Otherwise it is only saved, and gets a gradient only in a second derivative.
 
 
 class Drop(NamedTuple):
@@ -60,9 +61,12 @@ class KernelCall(Struct):
     def results(self) -> Sequence[Result | None]:
         """None for each that this call does not make."""
 
-    @abc.abstractmethod
     def formula(self, drop: Drop) -> Results[torch.Tensor]:
-        """In differentiable operations. The caller rounds them to their dtypes, and drops those that are not made."""
+        """In differentiable operations. The caller rounds them to their dtypes, and drops those that are not made.
+
+        A forward that only `fuse` calls needs none, since the module's own code stands in for it.
+        """
+        raise NotImplementedError
 
     def completed(self) -> "KernelCall":
         """For a call that came through the schema, with those other fields set that its kernel needs."""
@@ -94,10 +98,11 @@ class Direction:
 
     call: type
     plan: Callable[..., None]  # plan(draft, mask, call, *results) adds the launches, or raises `Declined`.
-    schema: str  # of the library op's first arguments, which are the call's first fields
-    schema_results: int  # how many of the results that op returns
     rows: tuple[str, ...]  # the fields that hold a row for each of the mask's, and can be cut into slabs
     parameters: tuple[str, ...]  # those that the kernel reads as packed rows
+    strided: tuple[str, ...] = ()  # other tensors, which may have any strides
+    schema: str = ""  # of the library op's first arguments, which are the call's first fields
+    schema_results: int = 0  # how many of the results that op returns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,14 +111,13 @@ class FusedOp:
     arguments: type
     forward: Direction
     backward: Direction
-    gradient_fields: tuple[str, ...] = ("grad",)  # of the backward's call, for the forward's results and `aliases`
-    aliases: tuple[str, ...] = ()  # fields whose tensor becomes an output too, so that its gradient comes our way
+    gradient_fields: tuple[str, ...] = ("grad",)  # of the backward's call, for the forward's results
     for_backward: Mapping[str, bool] = dataclasses.field(default_factory=dict)  # makes a call give all its results
 
     @property
     def inputs(self) -> tuple[str, ...]:
         """The fields that may need a gradient."""
-        return self.forward.rows + self.forward.parameters
+        return self.forward.rows + self.forward.parameters + self.forward.strided
 
 
 def results_by_formula(call: KernelCall, drop: Drop) -> list[torch.Tensor | None]:

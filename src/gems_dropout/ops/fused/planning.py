@@ -66,8 +66,8 @@ def plan_fused(op: FusedOp, draft: Draft, call: ForwardCall, source: MaskSource,
         call = call.replaced(**op.for_backward)
     mask = source.draw(draft, is_needed_again=bool(needed) and call.needs_mask_again())
     results = plan_direction(op.forward, draft, mask, call)
-    outputs = dict(zip(op.gradient_fields, [*results, *[getattr(call, name) for name in op.aliases]], strict=False))
-    returned = [each for each, is_asked_for in zip(outputs.values(), asked_for, strict=False) if is_asked_for]
+    outputs = dict(zip(op.gradient_fields, results, strict=False))
+    returned = [each for each, asked in zip(outputs.values(), asked_for, strict=False) if asked and asked.is_returned]
     if not needed:
         return draft.finish(*returned)
     present = {name: each for name, each in outputs.items() if each}

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
@@ -116,6 +116,9 @@ def modes_suspended() -> contextlib.AbstractContextManager:
     return contextlib.nullcontext() if is_plain_thread() else _without_modes()
 
 
+_disable_current_modes = _find("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
+
+
 def dispatch_modes_removed() -> contextlib.AbstractContextManager:
     """Within this block the thread is as if no dispatch mode had been entered."""
     return contextlib.nullcontext() if is_plain_thread() else _disable_current_modes()
@@ -216,12 +219,6 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
     base = tensor._base
     return tensor if base is None else base
-
-
-# A view that autograd takes for a new tensor. Nothing else may use the tensor that it is made from.
-reshaped_anew: Callable[[torch.Tensor, Sequence[int]], torch.Tensor] = _find(
-    "ops.aten._unsafe_view.default", lambda tensor, shape: tensor.view(shape).clone()
-)
 
 
 def producer_saves(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from gems_dropout.runtime import reasons
 from gems_dropout.runtime.compiling import driver_parameters
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.generator import reserve
-from gems_dropout.runtime.plan import Derivative, Draft, Draw, Launch, Plan, spec_of
+from gems_dropout.runtime.plan import AtenCall, Derivative, Draft, Draw, Launch, Plan, spec_of
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.private.torch_private import hidden_from_dynamo
 from gems_dropout.runtime.targets import LoadedLaunch, Start, target
@@ -87,11 +87,12 @@ def _plan_backward(derivative: Derivative, *arguments: torch.Tensor | None) -> P
 class LoadedPlan:
     def __init__(self, plan: Plan, device: torch.device, counted_as: str = "dropout") -> None:
         self.plan, self.device, self._counted_as = plan, device, counted_as
-        self.launches = [_load(launch, device) for launch in plan.launches]
+        self.launches = [each if isinstance(each, AtenCall) else _load(each, device) for each in plan.launches]
 
     @functools.cached_property
-    def _starters(self) -> list[Start]:
-        return [target.starter(launch, self.device) for launch in self.launches]
+    def _starters(self) -> dict[int, Start]:
+        kernels = {at: each for at, each in enumerate(self.launches) if isinstance(each, LoadedLaunch)}
+        return {at: target.starter(launch, self.device) for at, launch in kernels.items()}
 
     @functools.cached_property
     def backward_decider(self) -> Decider:
@@ -99,10 +100,9 @@ class LoadedPlan:
         return Decider(functools.partial(_plan_backward, self.plan.derivative), self._counted_as)
 
     @hidden_from_dynamo
-    def start(self, values: Sequence[int]) -> None:
-        """Launch from Python, given each slot's address and then the fields of the draw."""
-        for start in self._starters:
-            start(values)
+    def start(self, at: int, values: Sequence[int]) -> None:
+        """Launch one kernel from Python, given each slot's address and then the fields of the draw."""
+        self._starters[at](values)
 
     @hidden_from_dynamo
     def reserve(self, generator: torch.Generator | None) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import torch
 from gems_dropout.runtime import reasons
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.generator import may_collide, reserve
-from gems_dropout.runtime.plan import ALIGNMENT, MAX_PLANS, NO_DRAW, Draw, Tallies
+from gems_dropout.runtime.plan import ALIGNMENT, MAX_PLANS, NO_DRAW, AtenCall, Draw, Tallies, TensorSpec
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.private.torch_private import PLAIN_CLASSES, hidden_from_dynamo
 from gems_dropout.runtime.replayers.loaded_plan import Decider, LoadedPlan
@@ -68,34 +68,58 @@ def _tally(tallies: Tallies) -> None:
         counter.value += amount
 
 
-def _execute(loaded: LoadedPlan, slots: list, generator: torch.Generator | None, draw: Draw) -> Draw:
-    """Allocate, then draw, so that a call that runs out of memory leaves the generator alone."""
-    plan = loaded.plan
-    slots += target.allocate(plan.buffers, loaded.device)
-    addresses: list = [None if type(each) in _NOT_TENSORS else each.data_ptr() for each in slots]
-    if 0 in addresses and any(address == 0 and each.numel() for address, each in zip(addresses, slots, strict=True)):
-        raise RuntimeError("gems_dropout: a tensor's storage has been freed")
-    if plan.advance:
-        draw = Draw(*reserve(loaded.device, plan.advance, generator))
-    elif plan.first_slot:
-        slots[0] = plan.first_slot(generator)
-        addresses[0] = slots[0].data_ptr()
-    addresses += draw
-    loaded.start(addresses)
-    _tally(plan.tallies)
-    return draw
+def _call_aten(call: AtenCall, slots: list) -> None:
+    op = getattr(getattr(torch.ops.aten, call.name), call.overload or "default")
+    op(
+        **{
+            # Through `data`, a late write leaves the output's version and history alone.
+            name: slots[each.slot].data.as_strided(each.shape, each.strides) if type(each) is TensorSpec else each
+            for name, each in call.arguments.items()
+        }
+    )
+
+
+class _Run:
+    """One run of a plan."""
+
+    __slots__ = ("_generator", "_values", "draw", "loaded", "slots")
+
+    def __init__(self, loaded: LoadedPlan, slots: list, generator: torch.Generator | None, draw: Draw) -> None:
+        self.loaded, self.slots, self._generator, self.draw = loaded, slots, generator, draw
+
+    def begin(self) -> None:
+        """Allocate, then draw, so that a call that runs out of memory leaves the generator alone."""
+        loaded, plan, slots = self.loaded, self.loaded.plan, self.slots
+        slots += target.allocate(plan.buffers, loaded.device)
+        addresses: list = [None if type(each) in _NOT_TENSORS else each.data_ptr() for each in slots]
+        if 0 in addresses and any(at == 0 and each.numel() for at, each in zip(addresses, slots, strict=True)):
+            raise RuntimeError("gems_dropout: a tensor's storage has been freed")
+        if plan.advance:
+            self.draw = Draw(*reserve(loaded.device, plan.advance, self._generator))
+        elif plan.first_slot:
+            slots[0] = plan.first_slot(self._generator)
+            addresses[0] = slots[0].data_ptr()
+        self._values = [*addresses, *self.draw]
+        self.launch(0, len(plan.launches) - plan.late_launches)
+        _tally(plan.tallies)
+
+    def launch(self, first: int, stop: int) -> None:
+        for at in range(first, stop):
+            if type(launch := self.loaded.launches[at]) is AtenCall:
+                _call_aten(launch, self.slots)
+            else:
+                self.loaded.start(at, self._values)
 
 
 class GemsDropout(torch.autograd.Function):
     # No `setup_context`: it doubles the host time, and transforms never get here.
     @staticmethod
-    def forward(
-        ctx: Any, loaded: LoadedPlan, slots: list, generator: torch.Generator | None, draws: list[Draw], *inputs: object
-    ) -> tuple[torch.Tensor, ...]:
-        plan, derivative = loaded.plan, loaded.plan.derivative
+    def forward(ctx: Any, running: _Run, *inputs: object) -> tuple[torch.Tensor, ...]:
+        plan, slots = running.loaded.plan, running.slots
+        derivative = plan.derivative
         assert derivative
-        ctx.loaded, ctx.draw = loaded, _execute(loaded, slots, generator, draws.pop())
-        draws.append(ctx.draw)
+        running.begin()
+        ctx.loaded, ctx.draw = running.loaded, running.draw
         ctx.set_materialize_grads(False)
         if derivative.saved:
             ctx.save_for_backward(*[spec and slots[spec.slot] for spec in derivative.saved])
@@ -110,8 +134,8 @@ class GemsDropout(torch.autograd.Function):
         signature = signature_of(arguments)
         verdict = signature and verdict_for(loaded.backward_decider, arguments, signature)
         if isinstance(verdict, LoadedPlan):
-            return None, None, None, None, *run(verdict, arguments, draw=ctx.draw)
-        return None, None, None, None, *loaded.backward_by_formula(ctx.draw, arguments)
+            return None, *run(verdict, arguments, draw=ctx.draw)
+        return None, *loaded.backward_by_formula(ctx.draw, arguments)
 
 
 _apply = torch_private.applier(GemsDropout)
@@ -122,15 +146,15 @@ def run(
 ) -> list:
     """The plan's results. It takes `draw` as it is unless it moves the generator."""
     slots: list = list(arguments)
-    plan = loaded.plan
+    plan, running = loaded.plan, _Run(loaded, slots, generator, draw)
     if plan.derivative:
-        draws = [draw]
-        _apply(loaded, slots, generator, draws, *[spec and slots[spec.slot] for spec in plan.derivative.inputs])
-        (draw,) = draws
+        _apply(running, *[spec and slots[spec.slot] for spec in plan.derivative.inputs])
     else:
-        draw = _execute(loaded, slots, generator, draw)
+        running.begin()
         if plan.written:
             torch.autograd.graph.increment_version(slots[plan.written.slot])
+    if plan.late_launches:
+        running.launch(len(plan.launches) - plan.late_launches, len(plan.launches))
     if plan.observer:
-        loaded.observe(draw, slots)
+        loaded.observe(running.draw, slots)
     return [spec and slots[spec.slot] for spec in plan.results]

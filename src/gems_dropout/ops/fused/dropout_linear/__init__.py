@@ -1,4 +1,4 @@
-"""`linear(dropout(input), weight, bias)`, for a narrow output."""
+"""`linear(dropout(input), weight, bias)`."""
 
 from gems_dropout.ops.fused.description import Direction, FusedOp
 from gems_dropout.ops.fused.dropout_linear import planners
@@ -23,6 +23,4 @@ DROPOUT_LINEAR = FusedOp(
         rows=(),  # The weight's gradient would be rounded once for each slab.
         parameters=("weight",),
     ),
-    gradient_fields=("grad", "addend"),
-    aliases=("alias",),
 )

@@ -25,7 +25,6 @@ class LinearBackward(BackwardCall, Generic[T]):
     sum_columns: bool
     tf32: bool = False
     bias_dtype: torch.dtype | None = None
-    addend: T | None = None  # another gradient of the input
 
     @property
     def mask_shape(self) -> Sequence[int]:
@@ -42,15 +41,9 @@ class LinearBackward(BackwardCall, Generic[T]):
     def completed(self) -> "LinearBackward[T]":
         return self.replaced(tf32=uses_tf32(self.grad.dtype))
 
-    def without_plan(self: "LinearBackward[Tensor]") -> "LinearBackward[Tensor]":
-        if self.grad is not None or self.addend is None:
-            return self
-        zeros = self.addend.new_zeros((*self.addend.shape[:-1], len(self.weight)))
-        return self.replaced(grad=zeros, input=None, sum_columns=False)
-
     def formula(self: "LinearBackward[Tensor]", drop: Drop) -> Results[Tensor]:
         grad, grad_weight = widened(self.grad), None
-        grad_input = widened(drop(widened(grad @ self.weight.to(grad.dtype))), self.addend)
+        grad_input = drop(grad @ self.weight.to(grad.dtype))
         if self.input is not None:
             grad_weight = torch.tensordot(grad, drop(self.input.to(grad.dtype)), [list(range(grad.dim() - 1))] * 2)
         return grad_input, grad_weight, column_sums(grad) if self.sum_columns else None
@@ -66,7 +59,6 @@ class LinearCall(Arguments, ForwardCall, Generic[T]):
     bias: T | None
     dtype: torch.dtype  # of the factors and of the output
     tf32: bool = False
-    alias: T | None = None  # the input, detached. Whatever gradient reaches it is added to the input's.
 
     def check(self: "LinearCall[Tensor]") -> None:
         input, weight, bias = self.input, self.weight, self.bias

@@ -3,34 +3,18 @@
 import typing
 
 from gems_dropout.ops.common.column_sums import sum_columns
-from gems_dropout.ops.common.rowwise import Spec, check_sizes, empty_rows, row_geometry, row_index_type
+from gems_dropout.ops.common.rowwise import Spec, check_sizes, empty_rows, row_geometry, row_index_type, streaming_rows
 from gems_dropout.ops.fused.fused_dropout.formulas import FusedDropoutBackward, FusedDropoutCall
 from gems_dropout.ops.fused.fused_dropout.kernels import fused_dropout_backward_kernel, fused_dropout_kernel
 from gems_dropout.rng.mask import Mask, State
 from gems_dropout.rng.stock_stream import StockPattern
 from gems_dropout.runtime.compiling import constant
 from gems_dropout.runtime.floats import arithmetic_type
-from gems_dropout.runtime.plan import ALIGNMENT, Draft, Ints, Launch, TensorSpec
-from gems_dropout.tiling.rows import Rows, as_rows, split_rows, whole_row
+from gems_dropout.runtime.plan import Draft, Ints, Launch, TensorSpec
+from gems_dropout.tiling.rows import as_rows
 from gems_dropout.tiling.strides import memory_order
-from gems_dropout.tiling.vectors import PROGRAM_THREADS
 
-VECTORS_PER_THREAD = 2
 SUMMING_PROGRAMS = 32  # per multiprocessor, where they sum the bias's gradient
-
-
-def _split(draft: Draft, mask: Mask, first: TensorSpec, second: Spec, programs: int = 0) -> Rows:
-    width, vector, interpreted = first.shape[-1], ALIGNMENT // first.dtype.itemsize, draft.chip.interpreted
-    widest = min(whole_row(width), vector * PROGRAM_THREADS)
-    choices = [widest] if interpreted else [widest, max(widest // 2, 4), max(widest // 4, 4)]
-    return split_rows(
-        first.shape,
-        columns=min(choices, key=lambda columns: -width % columns),  # the fewest wasted lanes
-        tile_size=VECTORS_PER_THREAD * vector * PROGRAM_THREADS,
-        index_type=row_index_type(mask, first, second),
-        programs=programs,
-        interpreted=interpreted,
-    )
 
 
 def _in_order(
@@ -52,7 +36,8 @@ def forward(draft: Draft, mask: Mask, call: FusedDropoutCall[TensorSpec], output
     check_sizes(input.shape[-1], bias)
     if call.output_strides:
         mask, input, residual = _in_order(memory_order(call.output_strides), mask, input, residual)
-    geometry, rows = row_geometry(mask, input, residual), _split(draft, mask, input, residual)
+    geometry = row_geometry(mask, input, residual)
+    rows = streaming_rows(draft, input, row_index_type(mask, input, residual))
     arguments = (output, input, bias, residual, mask.state, mask.scale, rows, *geometry, constant(call.activation))
     # Without an activation, unfused products make the result equal the plain operations' bit for bit.
     draft.launches.append(Launch(fused_dropout_kernel, rows.grid, arguments, fuse_products=bool(call.activation)))
@@ -70,7 +55,8 @@ def backward(
     if call.order:
         mask, grad, input = _in_order(call.order, mask, grad, input, keeps_columns=call.sum_columns)
     geometry, activation = row_geometry(mask, grad, input), constant(call.activation)
-    rows = _split(draft, mask, grad, input, SUMMING_PROGRAMS * draft.chip.multiprocessors if grad_bias else 0)
+    programs = SUMMING_PROGRAMS * draft.chip.multiprocessors if grad_bias else 0
+    rows = streaming_rows(draft, grad, row_index_type(mask, grad, input), programs)
     sums = grad_bias and empty_rows(draft, arithmetic_type(grad.dtype), (1, rows.groups, grad.shape[-1]))
     arguments = (grad_input, sums, grad, input, bias, mask.state, mask.scale, rows, *geometry, activation)
     launch = Launch(fused_dropout_backward_kernel, rows.grid, arguments, fuse_products=bool(call.activation))

@@ -74,17 +74,14 @@ inline Draw reserve(const std::optional<at::Generator>& given, c10::Device devic
 }
 
 // `values` holds each slot's address, then the fields of the draw. The device must be the current one.
-inline void start(const std::vector<Launch>& launches, c10::ArrayRef<uint64_t> values, c10::Device device,
-                  void* stream) {
+inline void start(const Launch& launch, c10::ArrayRef<uint64_t> values, c10::Device device, void* stream) {
   ensure_context(device);
-  for (const Launch& launch : launches) {
-    c10::SmallVector<const uint64_t*, 64> parameters;
-    for (const uint64_t& word : launch.words) parameters.push_back(&word);
-    for (const auto& [at, slot] : launch.patches) parameters[at] = slot < 0 ? values.end() + slot : &values[slot];
-    GEMS_DRIVER("cuLaunchKernel", launch.function, static_cast<unsigned>(launch.grid.first),
-                static_cast<unsigned>(launch.grid.second), 1u, launch.threads, 1u, 1u, launch.shared_bytes, stream,
-                parameters.data(), static_cast<void**>(nullptr));
-  }
+  c10::SmallVector<const uint64_t*, 64> parameters;
+  for (const uint64_t& word : launch.words) parameters.push_back(&word);
+  for (const auto& [at, slot] : launch.patches) parameters[at] = slot < 0 ? values.end() + slot : &values[slot];
+  GEMS_DRIVER("cuLaunchKernel", launch.function, static_cast<unsigned>(launch.grid.first),
+              static_cast<unsigned>(launch.grid.second), 1u, launch.threads, 1u, 1u, launch.shared_bytes, stream,
+              parameters.data(), static_cast<void**>(nullptr));
 }
 
 }  // namespace gems::gpu
@@ -96,7 +93,7 @@ inline void* current_stream(c10::Device) { absent(); }
 inline bool is_capturing(c10::Device, void*) { absent(); }
 inline at::Tensor empty(const Buffer&) { absent(); }
 inline Draw reserve(const std::optional<at::Generator>&, c10::Device, uint64_t) { absent(); }
-inline void start(const std::vector<Launch>&, c10::ArrayRef<uint64_t>, c10::Device, void*) { absent(); }
+inline void start(const Launch&, c10::ArrayRef<uint64_t>, c10::Device, void*) { absent(); }
 
 }  // namespace gems::gpu
 #endif

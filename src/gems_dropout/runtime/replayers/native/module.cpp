@@ -76,7 +76,7 @@ class PlannedFunction {
       plan->tally();
       return py::reinterpret_borrow<py::object>(plan->verdict.get());
     }
-    if (!plan->buffers.empty() || plan->has_steps) {
+    if (!plan->buffers.empty() || !plan->steps.empty()) {
       const py::gil_scoped_release released;
       RECORD_FUNCTION(name_, c10::ArrayRef<const c10::IValue>());
       run(plan, call);

@@ -167,7 +167,7 @@ class Override {
 
   const Plan& serve(const SharedPlan& plan, Call& call) {
     run(plan, call);
-    if (is_recorded && plan->has_steps) {
+    if (is_recorded && !plan->steps.empty()) {
       const py::gil_scoped_acquire gil;
       record_.get()();
     }

@@ -1,11 +1,13 @@
 // A plan as the replayer holds it, read once from the Python objects of ../../plan.py and ../loaded_plan.py.
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <atomic>
 #include <cstring>
+#include <variant>
 #include <vector>
 
 namespace gems {
@@ -67,6 +69,49 @@ inline std::vector<int> slots_of(py::handle specs) {
   return slots;
 }
 
+struct AtenCall {
+  struct View {
+    size_t argument;
+    int slot;
+    std::vector<int64_t> shape, strides;
+  };
+
+  c10::OperatorHandle op;
+  std::vector<c10::IValue> arguments;  // None where a view goes
+  std::vector<View> views;
+
+  explicit AtenCall(py::handle call)
+      : op(c10::Dispatcher::singleton().findSchemaOrThrow(
+            ("aten::" + GEMS_FIELD(call, name).cast<std::string>()).c_str(),
+            GEMS_FIELD(call, overload).cast<std::string>().c_str())) {
+    const py::dict given = GEMS_FIELD(call, arguments);
+    for (const c10::Argument& declared : op.schema().arguments()) {
+      const py::handle value = PyDict_GetItemString(given.ptr(), declared.name().c_str());
+      if (!value) {
+        arguments.push_back(declared.default_value().value());
+      } else if (PyFloat_Check(value.ptr())) {
+        arguments.emplace_back(value.cast<double>());
+      } else if (PyList_Check(value.ptr())) {
+        arguments.emplace_back(value.cast<std::vector<int64_t>>());
+      } else {
+        views.push_back({arguments.size(), slot_of(value), GEMS_FIELD(value, shape).cast<std::vector<int64_t>>(),
+                         GEMS_FIELD(value, strides).cast<std::vector<int64_t>>()});
+        arguments.emplace_back();
+      }
+    }
+  }
+};
+
+struct StartedInPython {};
+
+using Step = std::variant<Launch, AtenCall, StartedInPython>;
+
+inline Step step_of(py::handle launch) {
+  if (py::hasattr(launch, "overload")) return AtenCall(launch);
+  const py::object call = GEMS_FIELD(launch, driver_call);
+  return call.is_none() ? Step(StartedInPython()) : Step(Launch(call));
+}
+
 // Signatures start with one of these, which says whose they are. None is ever used again.
 inline int64_t new_id() {
   static std::atomic<int64_t> next{0};
@@ -83,9 +128,9 @@ struct Plan {
   int handback = 0;  // of a declined call
 
   std::vector<Buffer> buffers;
-  std::vector<Launch> launches;
-  bool has_steps = false, starts_in_python = false, is_observed = false, makes_first_slot = false,
-       has_derivative = false;
+  std::vector<Step> steps;
+  size_t early_steps = 0;
+  bool is_observed = false, makes_first_slot = false, has_derivative = false;
   uint64_t advance = 0;
   int written = kAbsent;
   std::vector<int> results, inputs, outputs, saved;
@@ -107,12 +152,8 @@ struct Plan {
                          GEMS_FIELD(buffer, strides).cast<std::vector<int64_t>>(),
                          GEMS_FIELD(buffer, dtype).cast<at::ScalarType>()});
     }
-    for (py::handle launch : GEMS_FIELD(source, launches)) {
-      const py::object call = GEMS_FIELD(launch, driver_call);
-      has_steps = true;
-      starts_in_python |= call.is_none();
-      if (!call.is_none()) launches.emplace_back(call);
-    }
+    for (py::handle launch : GEMS_FIELD(source, launches)) steps.push_back(step_of(launch));
+    early_steps = steps.size() - GEMS_FIELD(plan, late_launches).cast<size_t>();
     results = slots_of(GEMS_FIELD(plan, results));
     advance = GEMS_FIELD(plan, advance).cast<uint64_t>();
     written = slot_of(GEMS_FIELD(plan, written));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/tensor.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
@@ -131,16 +132,17 @@ inline bool launches_are_hooked() {
   return settings.launches_are_hooked().cast<bool>();
 }
 
+using Values = c10::SmallVector<uint64_t, 24>;  // each slot's address, then the fields of the draw
+
 // Allocates first, so that a call that runs out of memory leaves the generator alone.
-inline void execute(const Plan& plan, Call& call) {
+inline Values allocate_and_draw(const Plan& plan, Call& call) {
   const bool on_gpu = call.device.is_cuda();
-  const c10::DeviceGuard guard(call.device);
   for (const Buffer& buffer : plan.buffers) {
     call.slots.push_back(on_gpu
                              ? gpu::empty(buffer)
                              : at::Tensor(at::detail::empty_strided_cpu(buffer.shape, buffer.strides, buffer.dtype)));
   }
-  c10::SmallVector<uint64_t, 24> values;
+  Values values;
   for (const at::Tensor& tensor : call.slots) {
     const bool is_written = static_cast<int>(values.size()) == plan.written;
     const void* address = !tensor.defined() ? nullptr
@@ -161,22 +163,41 @@ inline void execute(const Plan& plan, Call& call) {
     values[0] = reinterpret_cast<uintptr_t>(call.slots[0].const_data_ptr());
   }
   values.append({call.draw.seed, call.draw.offset, call.draw.offset_address});
-  if (plan.starts_in_python || launches_are_hooked()) {
-    const py::gil_scoped_acquire gil;
-    plan.verdict.get().attr("start")(std::vector<uint64_t>(values.begin(), values.end()));
-  } else if (plan.has_steps) {
-    gpu::start(plan.launches, values, call.device, call.stream);
+  return values;
+}
+
+inline void call_aten(const AtenCall& aten, const Call& call) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  std::vector<c10::IValue> stack = aten.arguments;
+  for (const auto& view : aten.views) stack[view.argument] = call.slots[view.slot].as_strided(view.shape, view.strides);
+  aten.op.callBoxed(stack);
+}
+
+inline void take_steps(const Plan& plan, size_t first, size_t stop, const Call& call, const Values& values) {
+  for (size_t at = first; at < stop; ++at) {
+    if (const auto* aten = std::get_if<AtenCall>(&plan.steps[at])) {
+      call_aten(*aten, call);
+    } else if (const auto* launch = std::get_if<Launch>(&plan.steps[at]); launch && !launches_are_hooked()) {
+      gpu::start(*launch, values, call.device, call.stream);
+    } else {
+      const py::gil_scoped_acquire gil;
+      plan.verdict.get().attr("start")(at, std::vector<uint64_t>(values.begin(), values.end()));
+    }
   }
 }
 
 inline void run(const SharedPlan& plan, Call& call) {
-  if (plan->has_steps || !plan->buffers.empty()) execute(*plan, call);
+  const bool has_work = !plan->steps.empty() || !plan->buffers.empty();
+  const c10::OptionalDeviceGuard guard(has_work ? std::optional(call.device) : std::nullopt);
+  const Values values = has_work ? allocate_and_draw(*plan, call) : Values();
+  take_steps(*plan, 0, plan->early_steps, call, values);
   plan->tally();
   if (plan->has_derivative) {
     attach_backward(plan, call);
   } else if (plan->written != kAbsent) {
     autograd::increment_version(call.slots[plan->written]);
   }
+  take_steps(*plan, plan->early_steps, plan->steps.size(), call, values);
   if (plan->is_observed) {
     const py::gil_scoped_acquire gil;
     plan->verdict.get().attr("observe")(call.draw.to_python(), to_python(call.slots));
