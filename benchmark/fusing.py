@@ -14,8 +14,6 @@ import gems_dropout
 from benchmark import timing
 from gems_dropout.fusion.patterns import activation, norm, residual
 
-TURNS = 21
-CALLS = 200
 WIDTH = 64
 SITE_TARGET_US = 5
 
@@ -69,9 +67,10 @@ def site_and_kernel(make: type[_Parts], pattern: ModuleType) -> tuple[Callable[[
 def _site_us(make: type[_Parts], pattern: ModuleType) -> float:
     calls = dict(zip(("site", "kernel"), site_and_kernel(make, pattern), strict=True))
     samplers = {
-        name: functools.partial(timing.wall_time, lambda call=call: call, CALLS) for name, call in calls.items()
+        name: functools.partial(timing.wall_time, lambda call=call: call, timing.HOST_CALLS)
+        for name, call in calls.items()
     }
-    times = timing.in_turns(samplers, TURNS)
+    times = timing.in_turns(samplers, timing.HOST_TURNS)
     return times["site"] - times["kernel"]
 
 

@@ -23,8 +23,6 @@ from gems_dropout.runtime.replayers.planned_function import forget_plans
 from gems_dropout.stock import probes, selfcheck
 from gems_dropout.stock.table import OPS
 
-TURNS = 21
-CALLS = 200
 NATIVE, PYTHON, PYTHON_SERVING_ALL = "native replayer", "Python replayer", "Python replayer, min_elements=0"
 
 
@@ -89,10 +87,10 @@ def small_calls() -> list[dict]:
     rows = []
     for call in _small_calls(is_native=gems_dropout.runtime.is_native()):
         samplers = {
-            STOCK: functools.partial(timing.wall_time, call.stock, CALLS),
-            OURS: functools.partial(timing.wall_time, call.ours or call.stock, CALLS, call.context),
+            STOCK: functools.partial(timing.wall_time, call.stock, timing.HOST_CALLS),
+            OURS: functools.partial(timing.wall_time, call.ours or call.stock, timing.HOST_CALLS, call.context),
         }
-        rows.append({"call": call.name, "target": call.target, **timing.in_turns(samplers, TURNS)})
+        rows.append({"call": call.name, "target": call.target, **timing.in_turns(samplers, timing.HOST_TURNS)})
     return rows
 
 
@@ -109,7 +107,7 @@ def by_size() -> list[dict]:
             lambda input, grad: torch.autograd.grad(F.dropout(input, P), input, grad), input, input.detach()
         )
         samplers = {name: functools.partial(timing.wall_time, step, 30, context) for name, context in contexts.items()}
-        times = timing.in_turns(samplers, TURNS)
+        times = timing.in_turns(samplers, timing.HOST_TURNS)
         rows += [{"count": count, "replayer": name, STOCK: times[STOCK], OURS: times[name]} for name in [*times][1:]]
     return rows
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 BATCHES = 5
+HOST_TURNS, HOST_CALLS = 21, 200  # for a call of a few microseconds
 CYCLES_PER_SECOND = 2e9
 
 # Makes whatever one call uses up, outside the timed region, and returns that call.

@@ -12,6 +12,7 @@ import hypothesis
 import pytest
 import torch
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # Importing bitsandbytes would ask the hub for a kernel.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
