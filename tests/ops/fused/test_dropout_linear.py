@@ -58,7 +58,6 @@ def test_few_long_rows_are_shared_out_by_columns(launches, rank):
         (torch.float16, 16, {"has_tensor_cores": False}, {MASKING}),
         (torch.float32, 136, {"shared_memory_bytes": 64 * 1024}, {MASKING}),
     ],
-    ids=str,
 )
 def test_the_route_follows_from_the_rank_the_dtype_and_the_chip(launches, set_chip, dtype, rank, chip, expected):
     set_chip(**chip)
