@@ -91,6 +91,10 @@ CASES = {
     "linear": (Projected, {}, "dropout, linear", "dropout_linear"),
 }
 every_case = pytest.mark.parametrize("case", CASES)
+ROUTES_OVER_PRODUCTS = {
+    ("linear", torch.float32): ("dropout_linear_masking_kernel", "addmm", "dropout_linear_backward_kernel"),
+    ("linear", torch.float64): ("dropout_linear_masking_kernel", "addmm", "sum"),
+}
 
 
 def block(case, **options):
@@ -111,7 +115,8 @@ def test_error_is_at_most_twice_stocks(launches, case, dtype):
     fused = assert_faithful(model, *inputs, against_fp64=True, autocast=autocast)
     _, _, pattern, kernel = CASES[case]
     assert patterns_run(fused) == {pattern}
-    assert {f"{kernel}_kernel", f"{kernel}_backward_kernel"} <= set(launches)
+    in_one_pass = f"{kernel}_kernel", f"{kernel}_backward_kernel"
+    assert set(ROUTES_OVER_PRODUCTS.get((case, autocast or dtype), in_one_pass)) <= set(launches)
 
 
 @pytest.mark.parametrize(
