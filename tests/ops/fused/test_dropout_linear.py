@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import adapters
 import reference
 from accuracy import assert_accurate, results_of
 from contracts import assert_refused
@@ -107,6 +108,12 @@ def test_no_dropout_takes_the_composition(launches, p, training):
     tensors = operands((20, 24), 4, torch.float32)
     assert_same(*[list(results_of(function, tensors).values()) for function in pair(p, training)])
     assert not launches
+
+
+def test_a_mask_that_keeps_everything_leaves_bare_products(launches):
+    """Only a LoRA layer gives the planners such a mask."""
+    adapters.assert_accurate(adapters.lora(None, "fp32", lora_dropout=0), "fp32", even_at_zero=True)
+    assert launches and not {MASKING, *KERNELS} & set(launches)
 
 
 def test_at_p_1_the_bias_is_left():
