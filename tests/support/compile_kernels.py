@@ -200,7 +200,7 @@ OTHERS = {
     ),
     "fused in eval": lambda: functional.fused_dropout(empty(8, 64), 0.1, False, residual=empty(8, 64)),
     "norm in eval": lambda: functional.dropout_add_norm(empty(8, 64), empty(8, 64), empty(64), training=False),
-    "rank 128": lambda: linear(128, torch.float16, torch.float16),
+    "rank 128": lambda: linear(128, torch.float16),
     "fp32 linear": lambda: [linear(rank, torch.float32) for rank in (3, 40)],
     "tf32 linear": linear_in_tf32,
     "fp64 linear": lambda: linear(40, torch.float64, torch.float64),
@@ -244,7 +244,7 @@ def describe(case, launch, compiled):
 
 def compile_all(gpu, cases, report):
     target.serves, target.chip, target.is_capturing = lambda tensor: True, lambda device: H100, lambda device: False
-    target.starter = lambda step, device: lambda values: None
+    LoadedPlan.start = lambda loaded, at, values: None
     target.allocate = Interpreter().allocate
     target.default_generator = lambda device: torch.default_generator
     generator.PYTHON_TAKES_TWO_STEPS = False
