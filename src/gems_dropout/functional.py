@@ -32,6 +32,8 @@ from gems_dropout.ops.fused import operands
 from gems_dropout.ops.fused.dropout_add_norm import DROPOUT_ADD_NORM, NormArguments
 from gems_dropout.ops.fused.dropout_linear import DROPOUT_LINEAR, LinearCall
 from gems_dropout.ops.fused.fused_dropout import FUSED_DROPOUT, FusedDropoutCall
+from gems_dropout.ops.fused.softmax_dropout_matmul import SOFTMAX_DROPOUT_MATMUL, AttentionArguments
+from gems_dropout.ops.fused.softmax_dropout_matmul.formulas import plain_logits
 from gems_dropout.recompute.scope import current_scope
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.floats import autocast_type, cast, uses_tf32
@@ -48,11 +50,13 @@ __all__ = [
     "feature_dropout",
     "fused_dropout",
     "keep_mask",
+    "softmax_dropout_matmul",
 ]
 
 _FUSED_DROPOUT = KeyedOp(FUSED_DROPOUT)
 _DROPOUT_ADD_NORM = KeyedOp(DROPOUT_ADD_NORM)
 _DROPOUT_LINEAR = KeyedOp(DROPOUT_LINEAR)
+_SOFTMAX_DROPOUT_MATMUL = KeyedOp(SOFTMAX_DROPOUT_MATMUL)
 
 
 def _drop(
@@ -284,3 +288,37 @@ def dropout_linear(
     weight, bias = (replicated_like(each, input) for each in (weight, bias))
     hidden = dropout(input, **dropping._asdict())
     return torch.nn.functional.linear(hidden, cast(weight, dtype), None if bias is None else cast(bias, dtype))
+
+
+def softmax_dropout_matmul(
+    scores: torch.Tensor,
+    values: torch.Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    scale: float | None = None,
+    bias: torch.Tensor | None = None,
+    return_weights: bool = False,
+    key: Key | None = None,
+    generator: torch.Generator | None = None,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """`dropout(softmax(scores * scale + bias, -1)) @ values`, which saves nothing of the scores' size but the scores.
+
+    A bool `bias` is True where a key counts. The output has autocast's dtype, or without autocast that of the values.
+    `return_weights` also returns the dropped weights.
+    """
+    check_floating("scores", scores)
+    check_floating("values", values)
+    autocast, dropping = autocast_type(scores, scores.device.type), _dropping(p, training, key, generator)
+    dtype, widens_softmax = autocast or values.dtype, autocast is not None and scores.device.type != "cpu"
+    tf32 = not torch.compiler.is_compiling() and uses_tf32(dtype)
+    arguments = AttentionArguments(scores, values, bias, scale, return_weights, autocast, widens_softmax, tf32)
+    if type(result := _SOFTMAX_DROPOUT_MATMUL.eagerly(arguments, dropping)) is not Declined:
+        return result
+    call = arguments.as_call()
+    if arguments.has_kernel_shapes() and scores.numel():
+        output, *weights = _SOFTMAX_DROPOUT_MATMUL.through_library(call, dropping)
+        return (output, weights[0]) if return_weights else output
+    dropped = dropout(plain_logits(scores, call.scale, bias).softmax(-1), **dropping._asdict())
+    output = cast(dropped, dtype) @ cast(values, dtype)
+    return (output, dropped) if return_weights else output

@@ -55,6 +55,9 @@ class Whole:
     def local_parameter(self, parameter: Any) -> Any:
         return parameter
 
+    def local_broadcast(self, tensor: Any, own_dims: int) -> Any:
+        return tensor
+
     def join(self, local: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         return local
 
@@ -105,6 +108,21 @@ class Sharded(Whole):
             for each, own in zip(self.placements, placements, strict=True)
         ]
         return self._placed(parameter, placements).to_local(grad_placements=grad_placements)
+
+    def local_broadcast(self, tensor: Any, own_dims: int) -> Any:
+        """It broadcasts to the input but for its last `own_dims`. Ranks that share it share out its gradient."""
+        from torch.distributed.tensor import Partial, Replicate, Shard
+
+        if tensor is None:
+            return None
+        placements: list = []
+        for each in self.placements:
+            dim = each.dim - self.input.dim() + tensor.dim() if each.is_shard() else -1
+            is_split = 0 <= dim < tensor.dim() - own_dims and tensor.shape[dim] == self.input.shape[each.dim]
+            placements.append(Shard(dim) if is_split else Replicate())
+        pairs = zip(self.placements, placements, strict=True)
+        grad_placements = [Partial() if each.is_shard() and not own.is_shard() else own for each, own in pairs]
+        return self._placed(tensor, placements).to_local(grad_placements=grad_placements)
 
     def join(self, local: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         from torch.distributed.tensor import DTensor

@@ -26,6 +26,9 @@ class RowPattern(MaskPattern, Protocol):
     def row_positions(self, shape: Ints, vector: int) -> tuple:
         """What `keep_rows` takes, for a mask that shares no dimension and a thread that loads `vector` elements."""
 
+    def quartets(self) -> tuple[tl.constexpr, tuple | None]:
+        """The `keep` and `details` of `BitWords`."""
+
 
 class State(NamedTuple):
     """Where a kernel gets its random numbers. What it does not need is None."""

@@ -139,6 +139,11 @@ def _keep_rows(state: State, tile: tl.tuple, positions: _RowStarts) -> tl.tensor
     return keep
 
 
+@triton.jit
+def _keep_quartet(state: State, number: tl.tensor, details: None) -> tuple:
+    return _kept(state, number)
+
+
 class PortablePattern(NamedTuple):
     """Element `index` has position `start + index . strides`. A shard is a pattern with its own start."""
 
@@ -157,6 +162,9 @@ class PortablePattern(NamedTuple):
         aligned = self.start % 4 == 0 and all(run.stride % 4 == 0 for run in runs)
         group = max(math.gcd(vector, shape[-1]), 4) if aligned else 1
         return _RowStarts(constant(_keep_rows), steps(runs), self.start, constant(group))
+
+    def quartets(self) -> tuple[tl.constexpr, None]:
+        return constant(_keep_quartet), None
 
     def walk(self, space: Space) -> Walk:
         runs = runs_of(space.shape, self.strides, space.order)

@@ -175,6 +175,18 @@ def _keep_row_groups(state: State, tile: tl.tuple, positions: _RowPositions) -> 
     return philox.along_vectors(words, tile[3].shape) < state.threshold.to(tl.uint32)
 
 
+@triton.jit
+def _keep_quartet(state: State, number: tl.tensor, turns: _Turns) -> list:
+    BLOCKS: tl.constexpr = turns.width // 4
+    if BLOCKS:
+        visit, thread = divide(number >> (BLOCKS - 1), turns.threads)
+        words, least = _block(state, visit * BLOCKS + (number & (BLOCKS - 1)), thread), state.threshold.to(tl.uint32)
+        kept = [word < least for word in words]
+    else:
+        kept = [_keep_at(state, 4 * number + at, turns) for at in (0, 1, 2, 3)]
+    return kept
+
+
 class StockPattern(NamedTuple):
     strides: Ints
     threads: int
@@ -221,6 +233,9 @@ class StockPattern(NamedTuple):
         fills_blocks = self.width >= 4 and group >= 4 and self.strides[-1] == 1
         keep, group = (_keep_row_groups, group) if fills_blocks else (_keep_row_elements, 1)
         return _RowPositions(constant(keep), row_layout(shape, self.strides), self._turns(), constant(group))
+
+    def quartets(self) -> tuple[tl.constexpr, _Turns]:
+        return constant(_keep_quartet), self._turns()
 
     def plain_keep(self, shape: Ints, threshold: int, seed: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
         """The mask from plain tensor operations, for when no kernel can draw it."""

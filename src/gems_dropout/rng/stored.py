@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gems_dropout.rng.mask import Mask, State
 from gems_dropout.runtime.language import tl, triton
 from gems_dropout.runtime.plan import TensorSpec
+from gems_dropout.tiling.batches import broadcast_to
 from gems_dropout.tiling.strides import Ints
 from gems_dropout.tiling.vectors import Layout, Space, Span, Walk, consecutive_walk, layout, locate, span, span_tile
 
@@ -33,7 +34,4 @@ class StoredPattern(NamedTuple):
 
 def stored_mask(mask: TensorSpec, shape: Ints) -> Mask:
     """`mask`, broadcast to `shape`."""
-    added = len(shape) - len(mask.shape)
-    sizes = zip(mask.shape, shape[added:], mask.strides, strict=True)
-    strides = (0,) * added + tuple([stride * (size == wanted) for size, wanted, stride in sizes])
-    return Mask(StoredPattern(strides), State(source_ptr=mask))
+    return Mask(StoredPattern(broadcast_to(mask, shape).strides), State(source_ptr=mask))

@@ -36,14 +36,16 @@ def _bf16_terms(value: tl.tensor) -> tuple:
 
 
 @triton.jit
-def _product_by_terms(left: tl.tensor, right: tl.tensor, factors: Factors) -> tl.tensor:
+def product_by_terms(
+    left: tl.tensor, right: tl.tensor, LEFT_TERMS: tl.constexpr, RIGHT_TERMS: tl.constexpr
+) -> tl.tensor:
     """Leaves out each pair of terms that is smaller than either factor's last term."""
     lefts, rights = _bf16_terms(left), _bf16_terms(right)
     total = tl.zeros((left.shape[0], right.shape[1]), tl.float32)
     for order in tl.static_range(2, 0, -1):
         for at in tl.static_range(order + 1):
-            if at < factors.left_terms and order - at < factors.right_terms:  # noqa: SIM102
-                if order < factors.left_terms or order < factors.right_terms:
+            if at < LEFT_TERMS and order - at < RIGHT_TERMS:  # noqa: SIM102
+                if order < LEFT_TERMS or order < RIGHT_TERMS:
                     total = tl.dot(lefts[at], rights[order - at], total, input_precision="ieee")
     # An infinity makes these NaN, or infinite with any sign. The leading terms give the right one.
     total = tl.where(tl.abs(total) < _INFINITY, total, 0.0)
@@ -62,7 +64,7 @@ def tile_of_product(
         right = load_matrix(right_ptr, inner[:, None], column, factors.right)
         if factors.left_terms * factors.right_terms > 1:
             # Tensor cores cut bits off as they sum, so a long sum is left to the ordinary adder.
-            total += _product_by_terms(left, right, factors)
+            total += product_by_terms(left, right, factors.left_terms, factors.right_terms)
         else:
             total = add_product(total, factor(left, left.dtype, False), factor(right, right.dtype, False), False)
     return total

@@ -101,6 +101,8 @@ class Direction:
     rows: tuple[str, ...]  # the fields that hold a row for each of the mask's, and can be cut into slabs
     parameters: tuple[str, ...]  # those that the kernel reads as packed rows
     strided: tuple[str, ...] = ()  # other tensors, which may have any strides
+    # Those of them that broadcast with the mask, and how many of the last dimensions of each do not.
+    own_dims: Mapping[str, int] = dataclasses.field(default_factory=dict)
     schema: str = ""  # of the library op's first arguments, which are the call's first fields
     schema_results: int = 0  # how many of the results that op returns
 

@@ -1,0 +1,63 @@
+"""Either stream's mask for a tile that goes into a matrix product.
+
+A product spreads a tile's neighbours over threads, and so would waste most of each Philox block. Here one thread draws
+for 32 neighbours, and only that word of bits passes between threads.
+"""
+
+import typing
+from typing import NamedTuple
+
+from gems_dropout.rng.mask import Mask, RowPattern, State
+from gems_dropout.runtime.compiling import constant
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.language import tl, triton
+from gems_dropout.tiling.indexing import Steps, offset_of, steps
+from gems_dropout.tiling.rows import row_runs
+from gems_dropout.tiling.strides import Ints
+from gems_dropout.tiling.vectors import lanes
+
+WORD = tl.constexpr(32)
+
+
+class BitWords(NamedTuple):
+    keep: tl.constexpr  # keep(state, number, details) gives the mask at each of the four positions from 4 * number.
+    details: tuple | None
+    start: int
+    matrix_starts: Steps
+    row_stride: int
+    rows_start_blocks: tl.constexpr
+
+
+def bit_words(mask: Mask, shape: Ints) -> BitWords:
+    """For a batch of matrices of that shape."""
+    pattern = typing.cast(RowPattern, mask.pattern)
+    if pattern.strides[-1] != 1:
+        raise Declined("its mask does not run along its rows")
+    runs, row_stride = row_runs(shape[:-1], pattern.strides[:-1]), pattern.strides[-2]
+    is_aligned = not any(each % 4 for each in (pattern.start, row_stride, *[run.stride for run in runs]))
+    return BitWords(*pattern.quartets(), pattern.start, steps(runs), row_stride, constant(is_aligned))
+
+
+@triton.jit
+def _four_bits(state: State, number: tl.tensor, words: BitWords) -> tl.tensor:
+    kept = words.keep(state, number, words.details)
+    bits = kept[0].to(tl.uint32)
+    for at in tl.static_range(1, 4):
+        bits |= kept[at].to(tl.uint32) << at
+    return bits
+
+
+@triton.jit
+def keep_tile(
+    state: State, words: BitWords, batch: tl.tensor, row: tl.tensor, first_column: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """For a column vector of rows. The tile's columns begin and end at multiples of 32."""
+    column = first_column + tl.arange(0, COLUMNS // WORD)[None, :] * WORD
+    first = words.start + offset_of(batch, words.matrix_starts) + row * words.row_stride + column
+    lane = lanes(WORD // 4)[:, :, None]
+    bits = tl.sum(_four_bits(state, (first >> 2)[None, :, :] + lane, words) << (4 * lane).to(tl.uint32), 0)
+    if not words.rows_start_blocks:
+        skipped, beyond = (first & 3).to(tl.uint32), _four_bits(state, (first >> 2) + WORD // 4, words)
+        bits = (bits >> skipped) | (beyond << 1 << (WORD - 1 - skipped))  # A shift by 32 is undefined.
+    own_bit = tl.full((), 1, tl.uint32) << tl.arange(0, WORD).to(tl.uint32)
+    return tl.reshape(bits[:, :, None] & own_bit[None, None, :], (row.shape[0], COLUMNS)) != 0
