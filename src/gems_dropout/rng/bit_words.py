@@ -17,10 +17,13 @@ from gems_dropout.tiling.strides import Ints
 from gems_dropout.tiling.vectors import lanes
 
 WORD = tl.constexpr(32)
+KEPT = tl.constexpr(2.0)  # As a float this has a single bit, so it takes a shift and no comparison.
+_BIT_OF_KEPT = tl.constexpr(30)
 
 
 class BitWords(NamedTuple):
-    keep: tl.constexpr  # keep(state, number, details) gives the mask at each of the four positions from 4 * number.
+    draw_of: tl.constexpr  # draw_of(state) is called once, ahead of a kernel's loop.
+    keep: tl.constexpr  # keep(state, draw, number, details) gives the mask at the four positions from 4 * number.
     details: tuple | None
     start: int
     matrix_starts: Steps
@@ -39,8 +42,8 @@ def bit_words(mask: Mask, shape: Ints) -> BitWords:
 
 
 @triton.jit
-def _four_bits(state: State, number: tl.tensor, words: BitWords) -> tl.tensor:
-    kept = words.keep(state, number, words.details)
+def _four_bits(state: State, draw: tl.tensor, number: tl.tensor, words: BitWords) -> tl.tensor:
+    kept = words.keep(state, draw, number, words.details)
     bits = kept[0].to(tl.uint32)
     for at in tl.static_range(1, 4):
         bits |= kept[at].to(tl.uint32) << at
@@ -48,16 +51,16 @@ def _four_bits(state: State, number: tl.tensor, words: BitWords) -> tl.tensor:
 
 
 @triton.jit
-def keep_tile(
-    state: State, words: BitWords, batch: tl.tensor, row: tl.tensor, first_column: tl.tensor, COLUMNS: tl.constexpr
-) -> tl.tensor:
-    """For a column vector of rows. The tile's columns begin and end at multiples of 32."""
-    column = first_column + tl.arange(0, COLUMNS // WORD)[None, :] * WORD
-    first = words.start + offset_of(batch, words.matrix_starts) + row * words.row_stride + column
+def keep_tile(state: State, draw: tl.tensor, words: BitWords, tile: tl.tuple) -> tl.tensor:
+    """`KEPT` or 0, for a tile `(batch, row, first_column, column)` whose columns begin and end at multiples of 32."""
+    COLUMNS: tl.constexpr = tile[3].shape[1]
+    row, column = tile[1], tile[2] + tl.arange(0, COLUMNS // WORD)[None, :] * WORD
+    first = words.start + offset_of(tile[0], words.matrix_starts) + row * words.row_stride + column
     lane = lanes(WORD // 4)[:, :, None]
-    bits = tl.sum(_four_bits(state, (first >> 2)[None, :, :] + lane, words) << (4 * lane).to(tl.uint32), 0)
+    bits = tl.sum(_four_bits(state, draw, (first >> 2)[None, :, :] + lane, words) << (4 * lane).to(tl.uint32), 0)
     if not words.rows_start_blocks:
-        skipped, beyond = (first & 3).to(tl.uint32), _four_bits(state, (first >> 2) + WORD // 4, words)
+        skipped, beyond = (first & 3).to(tl.uint32), _four_bits(state, draw, (first >> 2) + WORD // 4, words)
         bits = (bits >> skipped) | (beyond << 1 << (WORD - 1 - skipped))  # A shift by 32 is undefined.
-    own_bit = tl.full((), 1, tl.uint32) << tl.arange(0, WORD).to(tl.uint32)
-    return tl.reshape(bits[:, :, None] & own_bit[None, None, :], (row.shape[0], COLUMNS)) != 0
+    place = tl.arange(0, WORD).to(tl.uint32)[None, None, :]
+    own = (bits[:, :, None] >> (place & 24) << (_BIT_OF_KEPT - (place & 7))) & (1 << _BIT_OF_KEPT)  # A byte shares a shift.
+    return tl.reshape(own, (row.shape[0], COLUMNS)).to(tl.float32, bitcast=True)

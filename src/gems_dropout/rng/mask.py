@@ -26,8 +26,8 @@ class RowPattern(MaskPattern, Protocol):
     def row_positions(self, shape: Ints, vector: int) -> tuple:
         """What `keep_rows` takes, for a mask that shares no dimension and a thread that loads `vector` elements."""
 
-    def quartets(self) -> tuple[tl.constexpr, tuple | None]:
-        """The `keep` and `details` of `BitWords`."""
+    def quartets(self) -> tuple[tl.constexpr, tl.constexpr, tuple | None]:
+        """The first three fields of `BitWords`."""
 
 
 class State(NamedTuple):

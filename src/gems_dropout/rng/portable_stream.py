@@ -46,13 +46,18 @@ def inverse_keep(p: float) -> float:
 
 
 @triton.jit
-def _kept(state: State, number: tl.tensor) -> tuple:
-    """Whether each word of block `number` keeps its element."""
+def _keep_quartet(state: State, key: tl.tensor, number: tl.tensor, details: None) -> tuple:
     if number.dtype == tl.int32:
         number = number.to(tl.uint32)
-    words = philox.block(key_of(state), number.to(tl.uint64), tl.full((), 0, tl.uint64))
+    words = philox.block(key, number.to(tl.uint64), tl.full((), 0, tl.uint64))
     least = state.threshold.to(tl.uint32)
     return words[0] >= least, words[1] >= least, words[2] >= least, words[3] >= least
+
+
+@triton.jit
+def _kept(state: State, number: tl.tensor) -> tuple:
+    """Whether each word of block `number` keeps its element."""
+    return _keep_quartet(state, key_of(state), number, None)
 
 
 @triton.jit
@@ -139,11 +144,6 @@ def _keep_rows(state: State, tile: tl.tuple, positions: _RowStarts) -> tl.tensor
     return keep
 
 
-@triton.jit
-def _keep_quartet(state: State, number: tl.tensor, details: None) -> tuple:
-    return _kept(state, number)
-
-
 class PortablePattern(NamedTuple):
     """Element `index` has position `start + index . strides`. A shard is a pattern with its own start."""
 
@@ -163,8 +163,8 @@ class PortablePattern(NamedTuple):
         group = max(math.gcd(vector, shape[-1]), 4) if aligned else 1
         return _RowStarts(constant(_keep_rows), steps(runs), self.start, constant(group))
 
-    def quartets(self) -> tuple[tl.constexpr, None]:
-        return constant(_keep_quartet), None
+    def quartets(self) -> tuple[tl.constexpr, tl.constexpr, None]:
+        return constant(key_of), constant(_keep_quartet), None
 
     def walk(self, space: Space) -> Walk:
         runs = runs_of(space.shape, self.strides, space.order)

@@ -87,11 +87,16 @@ def noted_draw(state: State) -> tuple:
 
 
 @triton.jit
-def _block(state: State, number: tl.tensor, thread: tl.tensor) -> tuple:
-    seed, offset = noted_draw(state)
+def _block_of(draw: tl.tuple, number: tl.tensor, thread: tl.tensor) -> tuple:
+    seed, offset = draw
     # Both are far below 2^32, and saying so saves work on their high words.
     number, thread = number.to(tl.uint32).to(tl.uint64), thread.to(tl.uint32).to(tl.uint64)
     return philox.block(seed, (offset >> 2) + number, thread)
+
+
+@triton.jit
+def _block(state: State, number: tl.tensor, thread: tl.tensor) -> tuple:
+    return _block_of(noted_draw(state), number, thread)
 
 
 @triton.jit
@@ -176,12 +181,12 @@ def _keep_row_groups(state: State, tile: tl.tuple, positions: _RowPositions) -> 
 
 
 @triton.jit
-def _keep_quartet(state: State, number: tl.tensor, turns: _Turns) -> list:
+def _keep_quartet(state: State, draw: tl.tuple, number: tl.tensor, turns: _Turns) -> list:
     BLOCKS: tl.constexpr = turns.width // 4
     if BLOCKS:
         visit, thread = divide(number >> (BLOCKS - 1), turns.threads)
-        words, least = _block(state, visit * BLOCKS + (number & (BLOCKS - 1)), thread), state.threshold.to(tl.uint32)
-        kept = [word < least for word in words]
+        words = _block_of(draw, visit * BLOCKS + (number & (BLOCKS - 1)), thread)
+        kept = [word < state.threshold.to(tl.uint32) for word in words]
     else:
         kept = [_keep_at(state, 4 * number + at, turns) for at in (0, 1, 2, 3)]
     return kept
@@ -234,8 +239,8 @@ class StockPattern(NamedTuple):
         keep, group = (_keep_row_groups, group) if fills_blocks else (_keep_row_elements, 1)
         return _RowPositions(constant(keep), row_layout(shape, self.strides), self._turns(), constant(group))
 
-    def quartets(self) -> tuple[tl.constexpr, _Turns]:
-        return constant(_keep_quartet), self._turns()
+    def quartets(self) -> tuple[tl.constexpr, tl.constexpr, _Turns]:
+        return constant(noted_draw), constant(_keep_quartet), self._turns()
 
     def plain_keep(self, shape: Ints, threshold: int, seed: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
         """The mask from plain tensor operations, for when no kernel can draw it."""

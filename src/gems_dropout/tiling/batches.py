@@ -18,7 +18,8 @@ class Matrices(NamedTuple):
 
     pointer: KernelArgument
     starts: Steps
-    rows: KernelArgument  # None if one row stands for all
+    rows: int
+    shares_rows: tl.constexpr  # whether one row stands for all
     columns_in_units: int
     row_stride_in_units: int | tl.constexpr
     column_stride: int | tl.constexpr
@@ -39,7 +40,8 @@ def matrices(tensor: TensorSpec) -> Matrices:
     return Matrices(
         pointer=tensor,
         starts=steps(runs, unit),
-        rows=rows if row_stride else None,
+        rows=rows,
+        shares_rows=constant(not row_stride),
         columns_in_units=columns // unit,
         row_stride_in_units=row_stride // unit if column_stride == 1 else step_constant(row_stride),
         column_stride=step_constant(column_stride),
@@ -51,7 +53,7 @@ def matrices(tensor: TensorSpec) -> Matrices:
 def _locate(place: Matrices, batch: tl.tensor, row: tl.tensor, column: tl.tensor) -> tuple:
     offset = offset_of(batch, place.starts) + column * place.column_stride
     exists = column < place.columns_in_units * place.unit
-    if place.rows is not None:
+    if not place.shares_rows:
         offset += row * (place.row_stride_in_units * place.unit)
         exists &= row < place.rows
     return place.pointer + offset, exists
@@ -61,7 +63,7 @@ def _locate(place: Matrices, batch: tl.tensor, row: tl.tensor, column: tl.tensor
 def load_tile(place: Matrices, batch: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """For a column vector of rows and a row vector of columns. It keeps its dtype, and is zero outside the matrix."""
     address, exists = _locate(place, batch, row, column)
-    return tl.broadcast_to(tl.load(address, exists, 0), (row.shape[0], column.shape[1]))
+    return tl.broadcast_to(tl.load(address, exists, 0.0 if place.pointer.dtype.element_ty.is_floating() else 0), (row.shape[0], column.shape[1]))
 
 
 @triton.jit

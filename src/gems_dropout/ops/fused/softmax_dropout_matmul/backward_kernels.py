@@ -1,6 +1,6 @@
 """The logits' gradient is `softmax * (its gradient - the mean of that under the softmax)`. The means come first.
 
-The dropout's scale is left out of both, and applied last.
+`Dropout.scale` is left out of both, and applied last.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,8 @@ from gems_dropout.ops.fused.softmax_dropout_matmul.tiles import (
     as_factor,
     block_of_queries,
     exponential,
-    kept_or,
+    draw_of,
+    dropped,
     keys_as_rows,
     load_per_query,
     own_block,
@@ -50,20 +51,21 @@ class Outgoing(NamedTuple):
     scores: Matrices | None
     bias: Matrices | None
     second_bias: Matrices | None
-    values: Matrices | None
+    value_rows: Matrices | None  # To Triton, `values` is the struct itself.
+    needs_logits: tl.constexpr  # whether any of the first three is wanted
 
 
 @triton.jit
-def _softmax_at(tile: tl.tuple, source: Softmax, dropout: Dropout, tiles: Tiles) -> tuple:
-    """And the same with zeros where it is dropped. A row of NaN stays one."""
+def _softmax_at(tile: tl.tuple, source: Softmax, dropout: Dropout, draw: tl.tensor, tiles: Tiles) -> tuple:
+    """And what `dropped` makes of it."""
     if source.signed is not None:
         signed = load_at(source.signed, tile)
-        softmax, kept = tl.abs(signed), tl.maximum(signed, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        softmax, kept = tl.abs(signed), tl.abs(signed) + signed
     else:
         top = tl.where(tile[1] < tiles.queries, load_per_query(source.tops_ptr, tiles, tile[0], tile[1]), float("inf"))
         inverse = load_per_query(source.inverses_ptr, tiles, tile[0], tile[1])
         softmax = exponential(logits_at(tile, source.logits), top) * inverse
-        kept = kept_or(softmax, inverse * 0, tile, dropout)
+        kept = dropped(softmax, tile, dropout, draw)
     return softmax, kept
 
 
@@ -93,10 +95,11 @@ def softmax_dropout_matmul_means_kernel(
     mean = tl.sum(grad * load_tile(precise.steps, batch, query, feature).to(tl.float32), 1, keep_dims=True)
     mean *= load_per_query(precise.units_ptr, tiles, batch, query)
     if incoming.weights is not None:
+        draw = draw_of(dropout)
         weighted, total = tl.zeros(query.shape, tl.float32), tl.zeros(query.shape, tl.float32)
         for key_block in tl.range(tiles.passes, num_stages=tiles.stages):
             tile = tile_at(tiles, batch, query, key_block)
-            softmax, kept = _softmax_at(tile, source, dropout, tiles)
+            softmax, kept = _softmax_at(tile, source, dropout, draw, tiles)
             weighted += tl.sum(_through_weights(tile, softmax, kept, incoming, dropout), 1, keep_dims=True)
             total += tl.sum(softmax, 1, keep_dims=True)
         mean += quotient(weighted, tl.where(query < tiles.queries, total, 1.0))
@@ -105,7 +108,7 @@ def softmax_dropout_matmul_means_kernel(
 
 @triton.jit
 def _unless_filled(grad: tl.tensor, tile: tl.tuple, logits: Logits, IS_FIRST: tl.constexpr) -> tl.tensor:
-    if logits.filling is not None:  # noqa: SIM102
+    if logits.filling.mask is not None:  # noqa: SIM102
         if logits.filling.is_first == IS_FIRST:
             grad = tl.where(is_filled(tile, logits.filling), 0.0, grad)
     return grad
@@ -140,20 +143,21 @@ def softmax_dropout_matmul_backward_kernel(
     key = keys_as_rows(tile_at(tiles, batch, block_of_queries(tiles, 0), key_block))
     feature, scale = tl.arange(0, tiles.block_width)[None, :], tl.full((), dropout.scale, tl.float32)
     grad_values = tl.zeros((tiles.block_keys, tiles.block_width), tl.float32)
-    if means_ptr is not None:
+    draw = draw_of(dropout)
+    if outgoing.needs_logits:
         columns = tl.trans(as_factor(load_tile(values, batch, key, feature), precision))
 
     for block in tl.range(tiles.passes, num_stages=tiles.stages):
         tile = tile_at(tiles, batch, block_of_queries(tiles, block), key_block)
-        softmax, kept = _softmax_at(tile, source, dropout, tiles)
+        softmax, kept = _softmax_at(tile, source, dropout, draw, tiles)
         grad = as_factor(load_tile(incoming.output, batch, tile[1], feature), precision)
-        if outgoing.values is not None:
+        if outgoing.value_rows is not None:
             grad_values = plus_product(grad_values, tl.trans(as_factor(kept, precision)), grad, precision)
-        if means_ptr is not None:
+        if outgoing.needs_logits:
             grad_kept = plus_product(tl.zeros(kept.shape, tl.float32), grad, columns, precision)
             grad_logits = tl.fma(kept, grad_kept, softmax * -load_per_query(means_ptr, tiles, batch, tile[1]))
             if incoming.weights is not None:
                 grad_logits += _through_weights(tile, softmax, kept, incoming, dropout)
             _hand_out(grad_logits, tile, outgoing, source.logits, scale)
-    if outgoing.values is not None:
-        store_tile(outgoing.values, batch, key, feature, grad_values * scale)
+    if outgoing.value_rows is not None:
+        store_tile(outgoing.value_rows, batch, key, feature, grad_values * scale)

@@ -18,6 +18,7 @@ from gems_dropout.ops.fused.description import Arguments, BackwardCall, Drop, Fo
 from gems_dropout.ops.fused.operands import check_pairing
 from gems_dropout.ops.fused.softmax_dropout_matmul.launching import MAX_WIDTH
 from gems_dropout.ops.fused.softmax_dropout_matmul.tiles import INT16_STEPS
+from gems_dropout.rng.bit_words import KEPT
 from gems_dropout.runtime.floats import uses_tf32, widened
 
 
@@ -139,7 +140,7 @@ class AttentionCall(ForwardCall, Generic[T]):
         output = weights @ widened(self.values.to(self.dtype))
         if not self.keeps_rows:
             return output, weights, None, None, None, None
-        logits, unscaled = logits.detach(), widened(output.detach()) / (drop.scale or 1)
+        logits, unscaled = logits.detach(), widened(output.detach()) * (KEPT.value / (drop.scale or 1))
         tops = logits.amax(-1).nan_to_num(nan=math.nan, posinf=math.inf, neginf=0)
         inverses = (logits - tops[..., None]).exp().sum(-1).reciprocal()
         if self.dtype.itemsize > 2:

@@ -12,14 +12,15 @@ from gems_dropout.ops.fused.softmax_dropout_matmul.tiles import (
     as_factor,
     block_of_queries,
     exponential,
-    kept_or,
+    draw_of,
+    dropped,
     keys_as_rows,
     own_block,
     plus_product,
     store_per_query,
     tile_at,
 )
-from gems_dropout.runtime.floats import quotient, widen
+from gems_dropout.runtime.floats import factor, quotient, widen
 from gems_dropout.runtime.language import KernelArgument, tl, triton
 from gems_dropout.tiling.batches import Matrices, load_tile, store_tile
 
@@ -52,7 +53,7 @@ def _taken_in(logit: tl.tensor, top: tl.tensor, total: tl.tensor) -> tuple:
 def _store_precisely(
     precise: PreciseOutput, tiles: Tiles, batch: tl.tensor, query: tl.tensor, total: tl.tensor, unit: tl.tensor
 ) -> None:
-    if precise.steps.pointer.dtype.element_ty == tl.int16:
+    if precise.is_integer:
         # The sum brings in a NaN, which the maximum passes over.
         step = tl.max(tl.abs(total), 1, keep_dims=True) / INT16_STEPS + 0 * tl.sum(total, 1, keep_dims=True)
         total, unit = tl.floor(total / tl.where(step > 0, step, 1.0) + 0.5), unit * step
@@ -78,7 +79,7 @@ def softmax_dropout_matmul_kernel(
         tl.zeros((tiles.block_queries, tiles.block_width), tl.float32),
         tl.full((), dropout.scale, tl.float32),
     )
-    one = tl.full(query.shape, 1, tl.float32)
+    one, draw = tl.full(query.shape, 1, tl.float32), draw_of(dropout)
     WRITES_WEIGHTS: tl.constexpr = (
         written.dropped is not None or written.undropped is not None
     ) or written.signed is not None
@@ -87,7 +88,7 @@ def softmax_dropout_matmul_kernel(
         tile = tile_at(tiles, batch, query, key_block)
         exponentials, shrinkage, top, total = _taken_in(logits_at(tile, logits), top, total)
         if not WRITES_WEIGHTS:
-            kept = as_factor(kept_or(exponentials, 0.0, tile, dropout), precision)
+            kept = as_factor(dropped(exponentials, tile, dropout, draw), precision)
             rows = as_factor(load_tile(values, batch, keys_as_rows(tile), feature), precision)
             mixed = plus_product(mixed * shrinkage, kept, rows, precision)
     top, inverse = _finite_top(top), quotient(one, total)
@@ -99,14 +100,13 @@ def softmax_dropout_matmul_kernel(
             tile = tile_at(tiles, batch, query, key_block)
             softmax = exponential(logits_at(tile, logits), top) * inverse
             rounded_total += tl.sum(widen(as_factor(softmax, precision)), 1, keep_dims=True)
-            signed = kept_or(softmax, -softmax, tile, dropout)
-            kept = tl.maximum(signed, 0.0, propagate_nan=tl.PropagateNan.ALL)
+            kept = dropped(softmax, tile, dropout, draw)
             if written.dropped is not None:
                 store_tile(written.dropped, batch, query, tile[3], kept * scale)
             if written.undropped is not None:
                 store_tile(written.undropped, batch, query, tile[3], softmax)
             if written.signed is not None:
-                store_tile(written.signed, batch, query, tile[3], widen(as_factor(signed, precision)))
+                store_tile(written.signed, batch, query, tile[3], factor(kept - softmax, tl.float32, precision.tf32))
             rows = as_factor(load_tile(values, batch, keys_as_rows(tile), feature), precision)
             mixed = plus_product(mixed, as_factor(kept, precision), rows, precision)
         unit = quotient(one, rounded_total)  # Backward needs a true mean, and rounded weights do not sum to 1.

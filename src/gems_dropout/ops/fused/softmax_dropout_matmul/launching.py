@@ -18,8 +18,8 @@ from gems_dropout.ops.fused.softmax_dropout_matmul.backward_kernels import (
 from gems_dropout.ops.fused.softmax_dropout_matmul.forward_kernel import Written, softmax_dropout_matmul_kernel
 from gems_dropout.ops.fused.softmax_dropout_matmul.logits import Logits
 from gems_dropout.ops.fused.softmax_dropout_matmul.tiles import Dropout, PreciseOutput, Precision, Tiles
-from gems_dropout.rng.bit_words import WORD, bit_words
-from gems_dropout.rng.mask import Mask
+from gems_dropout.rng.bit_words import KEPT, WORD, bit_words
+from gems_dropout.rng.mask import Mask, State
 from gems_dropout.runtime.compiling import TRITON_TYPES, constant
 from gems_dropout.runtime.plan import AtenCall, Chip, Draft, Ints, Launch, TensorSpec
 from gems_dropout.tiling.batches import broadcast_to, matrices
@@ -83,9 +83,12 @@ class Launcher(NamedTuple):
     problem: Problem
 
     def _dropout(self, *, draws: bool) -> Dropout:
-        if draws and self.mask.state.threshold is not None:
-            return Dropout(self.mask.state, bit_words(self.mask, self.problem.shape), self.mask.scale)
-        return Dropout(None, None, self.mask.scale)
+        draws, scale = draws and self.mask.state.threshold is not None, self.mask.scale / KEPT.value
+        state, words = (self.mask.state, bit_words(self.mask, self.problem.shape)) if draws else (State(), None)
+        return Dropout(state, words, scale, constant(draws))
+
+    def _tiled(self, logits: Logits, tiling: Tiling) -> Logits:
+        return logits._replace(is_ragged=constant(bool(self.problem.shape[-1] % tiling.keys)))
 
     def _launch(self, kernel: object, arguments: tuple, tiling: Tiling, *, along_keys: bool) -> None:
         chip, problem, pattern = self.draft.chip, self.problem, self.mask.pattern
@@ -110,8 +113,8 @@ class Launcher(NamedTuple):
         self, output: TensorSpec, written: Written, precise: PreciseOutput, logits: Logits, values: TensorSpec
     ) -> None:
         rows = matrices(self.problem.per_matrix(values))
-        arguments = (matrices(output), written, precise, logits, rows, self._dropout(draws=True))
         tiling = self.problem.tiling(FORWARD, self.draft.chip)
+        arguments = (matrices(output), written, precise, self._tiled(logits, tiling), rows, self._dropout(draws=True))
         self._launch(softmax_dropout_matmul_kernel, arguments, tiling, along_keys=True)
 
     def backward(
@@ -119,6 +122,7 @@ class Launcher(NamedTuple):
     ) -> None:
         draft, problem, dropout = self.draft, self.problem, self._dropout(draws=source.signed is None)
         tiling, means = problem.tiling(BACKWARD, draft.chip), None
+        source = source._replace(logits=self._tiled(source.logits, tiling))
         if values and (wanted.scores or any(each for each, _ in wanted.biases)):
             means = empty_rows(draft, torch.float32, problem.shape[:-1])
             again = (source, dropout) if incoming.weights else (None, None)
@@ -130,7 +134,7 @@ class Launcher(NamedTuple):
             sums.terms_of(each, frame, wanted.scores_as_terms(each, source.logits)) for each, frame in wanted.biases
         ]
         grad_values = wanted.values and sums.terms_of(wanted.values, problem.per_matrix(wanted.values).shape)
-        outgoing = Outgoing(*[each and matrices(each) for each in (wanted.scores, *biases, grad_values)])
+        outgoing = Outgoing(*[each and matrices(each) for each in (wanted.scores, *biases, grad_values)], constant(bool(means)))
         rows = means and values and matrices(problem.per_matrix(values))
         arguments = (outgoing, incoming, means, source, rows, dropout)
         self._launch(softmax_dropout_matmul_backward_kernel, arguments, tiling, along_keys=False)
@@ -146,7 +150,7 @@ class Wanted(NamedTuple):
 
     def scores_as_terms(self, bias: Spec, logits: Logits) -> Spec:
         """The scores' gradient, if a bias's is just its sum. That of fp16 may have underflowed."""
-        is_alike = logits.scale is None and not (logits.filling and logits.filling.is_first.value)
+        is_alike = logits.scale is None and not (logits.filling.mask and logits.filling.is_first.value)
         scores = self.scores
         return scores if is_alike and scores and bias and scores.dtype in (bias.dtype, torch.bfloat16) else None
 

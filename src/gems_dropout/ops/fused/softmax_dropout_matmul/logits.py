@@ -11,9 +11,9 @@ from gems_dropout.tiling.batches import Matrices, load_tile
 
 
 class Filling(NamedTuple):
-    mask: Matrices
-    fills_if: tl.constexpr  # the mask's value where the logit is replaced
-    is_first: tl.constexpr  # whether that comes before the biases
+    mask: KernelArgument = None  # `Matrices`, or None if nothing is filled in
+    fills_if: KernelArgument = None  # the mask's value where the logit is replaced
+    is_first: KernelArgument = None  # whether that comes before the biases
     value: KernelArgument = None
     value_ptr: KernelArgument = None
 
@@ -25,9 +25,10 @@ class Logits(NamedTuple):
     scale: KernelArgument
     bias: Matrices | None
     second_bias: Matrices | None
-    filling: Filling | None
+    filling: Filling
     # How many of the scale and the two biases round to the scores' dtype, as stock's do. A sum may then overflow.
     narrow_steps: tl.constexpr
+    is_ragged: KernelArgument = None  # whether the last tile may reach beyond the last key
 
 
 @triton.jit
@@ -42,7 +43,7 @@ def is_filled(tile: tl.tuple, filling: Filling) -> tl.tensor:
 
 @triton.jit
 def _filled(value: tl.tensor, tile: tl.tuple, filling: Filling, IS_FIRST: tl.constexpr) -> tl.tensor:
-    if filling is not None:  # noqa: SIM102
+    if filling.mask is not None:  # noqa: SIM102
         if filling.is_first == IS_FIRST:
             if filling.value_ptr is not None:
                 filler = widen(tl.load(filling.value_ptr))
@@ -71,4 +72,6 @@ def logits_at(tile: tl.tuple, logits: Logits) -> tl.tensor:
     if logits.second_bias is not None:
         value = _rounded(value + load_at(logits.second_bias, tile), logits, 2)
     value = _filled(value, tile, logits.filling, False)
-    return tl.where(tile[3] < logits.scores.columns_in_units * logits.scores.unit, value, -float("inf"))
+    if logits.is_ragged:
+        value = tl.where(tile[3] < logits.scores.columns_in_units * logits.scores.unit, value, -float("inf"))
+    return value

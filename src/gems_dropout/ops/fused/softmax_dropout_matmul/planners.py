@@ -30,6 +30,10 @@ def _matrices(tensor: Spec, frame: Ints | None = None) -> Matrices | None:
     return matrices(broadcast_to(tensor, frame) if frame else tensor) if tensor else None
 
 
+def _precise(steps: Spec, units: Spec) -> PreciseOutput:
+    return PreciseOutput(_matrices(steps), units, constant(steps is not None and steps.dtype == torch.int16))
+
+
 def _launcher(draft: Draft, mask: Mask, call: _Keyed) -> Launcher:
     if not have_kernel_shapes(call.input, call.values, call.bias) or call.dtype == torch.float64:
         raise Declined("no kernel takes these shapes or fp64")
@@ -37,7 +41,7 @@ def _launcher(draft: Draft, mask: Mask, call: _Keyed) -> Launcher:
 
 
 def _logits(call: _Keyed) -> Logits:
-    scores, bias, filling = call.input, _matrices(call.bias, call.input.shape), None
+    scores, bias, filling = call.input, _matrices(call.bias, call.input.shape), Filling()
     if bias and bias.pointer.dtype == torch.bool:
         filling, bias = Filling(bias, fills_if=constant(False), is_first=constant(False), value=-math.inf), None
     narrow_steps = 2 if logits_type(scores, call.bias) == scores.dtype else 1
@@ -49,7 +53,7 @@ def _logits(call: _Keyed) -> Logits:
 def forward(draft: Draft, mask: Mask, call: AttentionCall[TensorSpec], output: TensorSpec, *others: Spec) -> None:
     weights, tops, inverses, steps, units = others
     written = Written(dropped=_matrices(weights), tops_ptr=tops, inverses_ptr=inverses)
-    precise = PreciseOutput(_matrices(steps), units)
+    precise = _precise(steps, units)
     _launcher(draft, mask, call).forward(output, written, precise, _logits(call), call.values)
 
 
@@ -70,7 +74,7 @@ def backward(draft: Draft, mask: Mask, call: AttentionBackward[TensorSpec], *res
     launcher.backward(
         Wanted(grad_input, grad_values, [(grad_bias, call.input.shape), (None, ())]),
         Incoming(matrices(call.grad), _matrices(call.grad_weights), weights_are_dropped=constant(True)),
-        PreciseOutput(matrices(call.steps), call.units),
+        _precise(call.steps, call.units),
         Softmax(_logits(call), tops_ptr=call.tops, inverses_ptr=call.inverses),
         call.values,
     )
@@ -78,8 +82,8 @@ def backward(draft: Draft, mask: Mask, call: AttentionBackward[TensorSpec], *res
 
 def _scale_and_filling(steps: Folding, mask: Spec, filler: Spec = None) -> Logits:
     """All that backward needs of the logits."""
-    filling = mask and Filling(
-        mask=matrices(broadcast_to(mask, steps.mask_frame)),
+    filling = Filling(
+        mask=_matrices(mask, steps.mask_frame),
         fills_if=constant(steps.fills_if),
         is_first=constant(steps.fills_first),
         value=None if filler else steps.filler,
@@ -98,7 +102,7 @@ def folded_forward(draft: Draft, mask: Mask, call: FoldedCall[TensorSpec], outpu
     dropped, undropped = (weights, None) if steps.weights_are_dropped else (None, weights)
     written = Written(_matrices(dropped), _matrices(undropped), _matrices(signed))
     launcher = Launcher(draft, mask, Problem(steps.shape, output.shape[-1], steps.dtype, steps.tf32))
-    launcher.forward(output, written, PreciseOutput(_matrices(precise_steps), precise_units), logits, call.values)
+    launcher.forward(output, written, _precise(precise_steps, precise_units), logits, call.values)
 
 
 def folded_backward(draft: Draft, mask: Mask, call: FoldedBackward[TensorSpec], *results: Spec) -> None:
@@ -108,7 +112,7 @@ def folded_backward(draft: Draft, mask: Mask, call: FoldedBackward[TensorSpec], 
     Launcher(draft, mask, Problem(steps.shape, call.grad.shape[-1], steps.dtype, steps.tf32)).backward(
         Wanted(grad_input, grad_values, [(grad_bias, steps.bias_frame), (grad_second_bias, steps.second_bias_frame)]),
         Incoming(matrices(call.grad), _matrices(call.grad_weights), constant(steps.weights_are_dropped)),
-        PreciseOutput(_matrices(call.precise_steps), call.precise_units),
+        _precise(call.precise_steps, call.precise_units),
         Softmax(_scale_and_filling(steps, call.mask), signed=matrices(call.signed)),
         call.values,
     )

@@ -1,9 +1,12 @@
-"""What the kernels of both directions share."""
+"""What the kernels of both directions share.
+
+A struct that holds another has a constant after it. Otherwise Triton 3.6 forgets the inner one's constants at a loop.
+"""
 
 from typing import NamedTuple
 
 from gems_dropout.ops.common.product_kernels import product_by_terms
-from gems_dropout.rng.bit_words import BitWords, keep_tile
+from gems_dropout.rng.bit_words import KEPT, BitWords, keep_tile
 from gems_dropout.rng.mask import State
 from gems_dropout.runtime.floats import add_product, factor
 from gems_dropout.runtime.language import KernelArgument, tl, triton
@@ -35,13 +38,14 @@ class Precision(NamedTuple):
 
 
 class Dropout(NamedTuple):
-    state: State | None  # None if nothing is drawn
+    state: State
     words: BitWords | None
-    scale: KernelArgument
+    scale: KernelArgument  # over `KEPT`
+    draws: tl.constexpr
 
 
 class PreciseOutput(NamedTuple):
-    """The output before the dropout's scale, as `steps * unit` with a unit for each row.
+    """The output without `Dropout.scale`, as `steps * unit` with a unit for each row.
 
     Backward subtracts its product with the gradient from numbers that may be nearly equal to that. bf16 is too
     coarse for that. An int16 is not, and being a copy it lets the program write the real output.
@@ -49,6 +53,7 @@ class PreciseOutput(NamedTuple):
 
     steps: KernelArgument  # `Matrices`, or None if backward needs none
     units_ptr: KernelArgument
+    is_integer: tl.constexpr
 
 
 @triton.jit
@@ -91,11 +96,14 @@ def exponential(logit: tl.tensor, top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kept_or(value: tl.tensor, otherwise: tl.tensor, tile: tl.tuple, dropout: Dropout) -> tl.tensor:
-    if dropout.state is not None:
-        keep = keep_tile(dropout.state, dropout.words, tile[0], tile[1], tile[2], tile[3].shape[1])
-        value = tl.where(keep, value, otherwise)
-    return value
+def draw_of(dropout: Dropout) -> tl.tensor:
+    return dropout.words.draw_of(dropout.state) if dropout.draws else 0
+
+
+@triton.jit
+def dropped(value: tl.tensor, tile: tl.tuple, dropout: Dropout, draw: tl.tensor) -> tl.tensor:
+    """Without `dropout.scale`. As in stock, a NaN stays."""
+    return value * (keep_tile(dropout.state, draw, dropout.words, tile) if dropout.draws else KEPT)
 
 
 @triton.jit
