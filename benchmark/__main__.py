@@ -22,13 +22,13 @@ from benchmark.cases import CASES, FULL_SIZE
 from benchmark.contenders import OURS, peer_versions
 from benchmark.kernels import Job
 
-PARTS = ("host", "steps", "compiled", "ranks", "kernels", "sweep")
+PARTS = ("host", "steps", "compiled", "ranks", "attention", "kernels", "sweep")
 
 
 def _jobs(part: str, pattern: str) -> list[Job]:
     cases = [case for case in CASES.values() if pattern in case.name]
     if part != "sweep":
-        cases = [case for case in cases if bool(case.outputs) == (part == "ranks")]
+        cases = [case for case in cases if case.part == part]
         return [Job(case.name, dtype, FULL_SIZE, False) for case in cases for dtype in case.dtypes]
     return [Job(case.name, "bfloat16", 2**power, True) for case in cases if case.swept for power in range(10, 31, 2)]
 
@@ -61,7 +61,7 @@ def _measure(parts: list[str], pattern: str, file: Path, commit: str) -> None:
     run = {"commit": commit, **_machine()}
     if not gems_dropout.runtime.is_native():
         print("These figures are the Python replayer's.", file=sys.stderr)
-    jobs = {part: _jobs(part, pattern) for part in ("ranks", "kernels", "sweep") if part in parts}
+    jobs = {part: _jobs(part, pattern) for part in ("ranks", "attention", "kernels", "sweep") if part in parts}
     models = [name for name in steps.MODELS if pattern in name]
     if all_jobs := [job for each in jobs.values() for job in each]:
         _compile_in_parallel(all_jobs)

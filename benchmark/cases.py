@@ -30,6 +30,7 @@ class Case(NamedTuple):
     dtypes: tuple[str, ...] = ("bfloat16", "float32")
     swept: bool = False
     outputs: int | None = None  # the result's width, if that is not the input's
+    part: str = "kernels"
 
 
 def rows(count, randn, width=4096):
@@ -143,7 +144,28 @@ def linear_case(rank):
         functools.partial(functional.dropout_linear, p=P),
         swept=rank == 16,
         outputs=rank,
+        part="ranks",
     )
+
+
+def attention_case(queries, keys, width, targets=(None, None)):
+    """With 16 heads. Stock takes 16-bit scores as it would under autocast."""
+
+    def make(count, randn):
+        batch = count // (16 * queries * keys)
+        return [randn(batch, 16, queries, keys), randn(batch, 16, keys, width)]
+
+    def stock(scores, values, drop=dropout):
+        with torch.autocast("cuda", torch.bfloat16, enabled=scores.dtype == torch.bfloat16):
+            return drop(scores.softmax(-1)) @ values
+
+    explicit = functools.partial(functional.softmax_dropout_matmul, p=P)
+    return Case(
+        f"attention, {queries} x {keys}, width {width}", make, stock, targets, explicit, outputs=width, part="attention"
+    )
+
+
+EVEN_ATTENTION, ODD_ATTENTION = attention_case(512, 512, 64, (1.4, 2.8)), attention_case(512, 509, 64)
 
 
 channels_last = functools.partial(maps, channels_last=True)
@@ -173,6 +195,10 @@ CASES = {
         Case("drop_path", maps, drop_path, (1.1, 1.1), functools.partial(functional.drop_path, p=P), shared_from=1),
         *(case for width in (4096, 768, 1024, 5120, 8192) for case in fused_cases(width)),
         *map(linear_case, (4, 16, 32, 64, 128, 256, 512)),
+        EVEN_ATTENTION,
+        ODD_ATTENTION,
+        attention_case(2048, 2048, 128),
+        attention_case(49, 49, 32),
     )
 }
 

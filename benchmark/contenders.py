@@ -67,7 +67,7 @@ def _compiled(function: Callable[..., torch.Tensor], dtype: str, dynamic: bool) 
 def contenders(case: Case, dtype: str, *, sweeping: bool) -> dict[str, Contender]:
     found = {STOCK: Contender(case.stock)}
     found[OURS] = Contender(case.explicit) if case.explicit else Contender(case.stock, enabled)
-    if case.outputs and not sweeping:  # The ranks are held to stock alone.
+    if case.outputs and not sweeping:  # The products are held to stock alone.
         return found
     if case.name == "explicit" and not sweeping:
         found[OURS_COMPILED] = Contender(_compiled(case.explicit, dtype, False))

@@ -27,7 +27,7 @@ class Trial:
         randn = functools.partial(torch.randn, dtype=getattr(torch, job.dtype), device="cuda")
         self.arguments = [each.requires_grad_(self.case.needs_grad) for each in self.case.make(job.count, randn)]
         input = self.arguments[0]
-        self.grad = randn(len(input), self.case.outputs) if self.case.outputs else torch.randn_like(input)
+        self.grad = randn(*input.shape[:-1], self.case.outputs) if self.case.outputs else torch.randn_like(input)
         # Enough calls to hide the synchronisation, and few enough for in-place inputs to fit.
         self.calls = min(max(2**30 // job.count, 2), 100)
 

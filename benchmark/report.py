@@ -40,7 +40,7 @@ def kernel_table(rows: list[dict]) -> str:
     return _table(["Copies, forward / backward", "dtype", *names], lines)
 
 
-def rank_table(rows: list[dict]) -> str:
+def product_table(rows: list[dict]) -> str:
     def cells(by_contender: dict) -> list[str]:
         ours, stock = by_contender[OURS], by_contender[STOCK]
         return [_cell(ours), _cell(stock), f"{sum(copies(ours)) / sum(copies(stock)):.2f}"]
@@ -138,7 +138,7 @@ def host_table(host: dict) -> str:
 def failures(results: dict) -> list[dict]:
     return [
         row
-        for row in itertools.chain(*[results.get(part, ()) for part in ("ranks", "kernels", "sweep")])
+        for row in itertools.chain(*[results.get(part, ()) for part in ("ranks", "attention", "kernels", "sweep")])
         if "error" in row
     ]
 
@@ -146,7 +146,8 @@ def failures(results: dict) -> list[dict]:
 def markdown(results: dict) -> str:
     tables = {
         "kernels": kernel_table,
-        "ranks": rank_table,
+        "ranks": product_table,
+        "attention": product_table,
         "sweep": lambda rows: f"{sweep_table(rows)}\n\n{growth(rows)}",
         "steps": step_table,
         "compiled": compiled_table,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from benchmark import compiled
-from benchmark.cases import CASES
+from benchmark.cases import CASES, EVEN_ATTENTION, ODD_ATTENTION
 from benchmark.contenders import COMPILED, OURS, STOCK
 from benchmark.report import DIRECTIONS, copies, grouped
 from benchmark.steps import FUSE, RECOMPUTED, STOCK_AGAIN
@@ -28,6 +28,11 @@ STEPS = {  # time and peak over stock's
     ("t5 32x512", FUSE): (0.96, 0.925),
     ("flan-t5 16x512", FUSE): (0.98, 1.0),
     ("vit 128", FUSE): (0.94, 0.89),
+    ("bert 32x512, eager attention", FUSE): (0.62, 0.63),
+    ("gpt, written out 32x512", FUSE): (0.60, 0.60),
+    ("multihead 32x512", FUSE): (0.72, 0.63),
+    ("mpnet 64x384", FUSE): (0.70, 0.80),
+    ("deberta 16x512", FUSE): (0.82, 0.78),
     ("bert 32x512", RECOMPUTED): (1.1, 1.0),
     ("t5 32x512", RECOMPUTED): (1.1, 0.765),
     ("bert 32x512, eager attention", RECOMPUTED): (1.1, 0.8),
@@ -68,11 +73,19 @@ def _kernels(rows: list[dict]) -> Iterator[Figure]:
                 yield Figure(f"{case.name}, {row['dtype']}, {direction}", found, target * floor)
 
 
-def _ranks(rows: list[dict]) -> Iterator[Figure]:
-    """`dropout_linear`'s forward and backward together, over stock's."""
+def _products(rows: list[dict]) -> Iterator[Figure]:
+    """Forward and backward together, over stock's."""
     yield from _kernels(rows)
     for (case, dtype), group in grouped(rows, lambda row: (row["case"], row["dtype"])).items():
         yield Figure(f"{case}, {dtype}", sum(copies(group[OURS])) / sum(copies(group[STOCK])), 1.0)
+
+
+def _attention(rows: list[dict]) -> Iterator[Figure]:
+    yield from _products(rows)
+    ours = [row for row in rows if (row["contender"], row["dtype"]) == (OURS, "bfloat16")]
+    times = {row["case"]: row["forward_us"] + row["backward_us"] for row in ours}
+    if ODD_ATTENTION.name in times and EVEN_ATTENTION.name in times:
+        yield Figure("attention, 509 keys over 512", times[ODD_ATTENTION.name] / times[EVEN_ATTENTION.name], 1.25)
 
 
 def _sweep(rows: list[dict]) -> Iterator[Figure]:
@@ -91,7 +104,8 @@ def verdict(results: dict) -> str:
     parts = {
         "steps": _steps,
         "compiled": _compiled,
-        "ranks": _ranks,
+        "ranks": _products,
+        "attention": _attention,
         "kernels": _kernels,
         "sweep": _sweep,
         "host": _host,

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from benchmark.small_gpt import Block, Multihead, WrittenOut
+
 
 class Workload(NamedTuple):
     model: nn.Module
@@ -83,6 +85,37 @@ def encoder(batch: int, length: int, *, layers: int = 6) -> Workload:
     return Workload(model, lambda: _mean_square(model(input)[..., 0]))
 
 
+def small_gpt(attention: type[nn.Module], batch: int, length: int) -> Workload:
+    model, input = nn.Sequential(*[Block(attention(512, 8), 512) for _ in range(6)]), torch.randn(batch, length, 512)
+    return Workload(model, lambda: _mean_square(model(input)[..., 0]))
+
+
+def mpnet(batch: int, length: int) -> Workload:
+    import transformers
+
+    return _classifier(transformers.MPNetForSequenceClassification(transformers.MPNetConfig()), batch, length)
+
+
+def deberta(batch: int, length: int) -> Workload:
+    """DeBERTa-v3-base."""
+    import transformers
+
+    config = transformers.DebertaV2Config(
+        hidden_size=768,
+        pooler_hidden_size=768,
+        intermediate_size=3072,
+        num_hidden_layers=12,
+        num_attention_heads=12,
+        norm_rel_ebd="layer_norm",
+        share_att_key=True,
+        relative_attention=True,
+        position_buckets=256,
+        pos_att_type=["p2c", "c2p"],
+        position_biased_input=False,
+    )
+    return _classifier(transformers.DebertaV2ForSequenceClassification(config), batch, length)
+
+
 SMALL_LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16}
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 
@@ -146,4 +179,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "lora r16 1x512": functools.partial(wide_lora, batch=1, length=512),
     "roberta lora r64 fp32": functools.partial(roberta_lora, 32, 256, rank=64),
     "bert 32x512, eager attention": functools.partial(bert, 32, 512, attention="eager"),
+    "gpt, written out 32x512": functools.partial(small_gpt, WrittenOut, 32, 512),
+    "multihead 32x512": functools.partial(small_gpt, Multihead, 32, 512),
+    "mpnet 64x384": functools.partial(mpnet, 64, 384),
+    "deberta 16x512": functools.partial(deberta, 16, 512),
 }

@@ -30,6 +30,7 @@ MAX_BYTES_ON_A_CPU = 16 * 2**30
 MAX_SECONDS = 120
 TOLERANCE = 2e-3  # of a tensor's norm, in fp32
 DEVICE = gems_dropout.device
+ATTENTION = "softmax, dropout, matmul"
 
 # By a pattern for a setting's name, the most that it may be.
 _SHALLOW = {
@@ -55,7 +56,8 @@ _LIMITS = (
 
 
 class Outcome(enum.Enum):
-    MATCHES = "ran a kernel and matched its twin"
+    ATTENDS = "ran the attention kernel and matched its twin"
+    MATCHES = "ran other kernels and matched its twin"
     NO_KERNEL = "ran no kernel and matched its twin"
     UNUSABLE = "does not build or train from a tiny config"
     DIFFERS = "DIFFERS"
@@ -76,13 +78,16 @@ def _shrink(config: transformers.PretrainedConfig, limits: dict[str, int]) -> No
             vars(config)[name] = False
 
 
-def _tiny_model(family: str, limits: dict[str, int]) -> torch.nn.Module:
+def _tiny_model(family: str, limits: dict[str, int], attention: str | None) -> torch.nn.Module:
     config = transformers.AutoConfig.for_model(family)
     _shrink(config, limits)
     with torch.device("meta"):
-        if sum(each.numel() for each in transformers.AutoModel.from_config(config).parameters()) > MAX_PARAMETERS:
+        if (
+            sum(each.numel() for each in transformers.AutoModel.from_config(copy.deepcopy(config)).parameters())
+            > MAX_PARAMETERS
+        ):
             raise ValueError("it stays too large")
-    return transformers.AutoModel.from_config(config).float().to(DEVICE).train()
+    return transformers.AutoModel.from_config(config, attn_implementation=attention).float().to(DEVICE).train()
 
 
 def _inputs_to_try(model: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]:
@@ -121,12 +126,12 @@ def _step(model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> _Step:
     return _Step([*outputs, torch.cat([each.flatten() for each in gradients])], generator)
 
 
-def _unfused(family: str) -> tuple[torch.nn.Module, dict[str, torch.Tensor], _Step]:
+def _unfused(family: str, attention: str | None) -> tuple[torch.nn.Module, dict[str, torch.Tensor], _Step]:
     failure: Exception = ValueError("its results are not finite")
     for limits in _LIMITS:
         transformers.set_seed(0)
         try:
-            model = _tiny_model(family, limits)
+            model = _tiny_model(family, limits, attention)
         except Exception as error:
             failure = error
             continue
@@ -141,7 +146,7 @@ def _unfused(family: str) -> tuple[torch.nn.Module, dict[str, torch.Tensor], _St
     raise failure
 
 
-def compare(family: str, report: Connection) -> None:
+def compare(family: str, attention: str | None, report: Connection) -> None:
     """It reports as it goes, so that a crash or a hang counts against `fuse` once the twin has run."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -149,7 +154,7 @@ def compare(family: str, report: Connection) -> None:
     if DEVICE == "cpu":
         resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES_ON_A_CPU, MAX_BYTES_ON_A_CPU))
     try:
-        model, inputs, expected = _unfused(family)
+        model, inputs, expected = _unfused(family, attention)
     except Exception as error:
         return report.send((Outcome.UNUSABLE, repr(error)[:100]))
     report.send((Outcome.DIFFERS, "it raised, crashed or hung when fused"))
@@ -160,13 +165,15 @@ def compare(family: str, report: Connection) -> None:
     is_alike = distance < TOLERANCE and torch.equal(found.generator, expected.generator)
     sites = gems_dropout.fusion_report(model)
     fused, patterns = sum(each.fused_calls for each in sites), sum(bool(each.pattern) for each in sites)
-    outcome = (Outcome.MATCHES if fused else Outcome.NO_KERNEL) if is_alike else Outcome.DIFFERS
+    attends = any(each.fused_calls and ATTENTION in each.pattern for each in sites if each.pattern)
+    outcome = Outcome.ATTENDS if attends else Outcome.MATCHES if fused else Outcome.NO_KERNEL
+    outcome = outcome if is_alike else Outcome.DIFFERS
     report.send((outcome, f"{fused} fused calls in {patterns} modules, distance {distance:.0e}"))
 
 
-def outcome_of(family: str) -> tuple[Outcome, str]:
+def outcome_of(family: str, attention: str | None) -> tuple[Outcome, str]:
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=compare, args=(family, sender))
+    process = multiprocessing.get_context("fork").Process(target=compare, args=(family, attention, sender))
     process.start()
     process.join()
     found = Outcome.UNUSABLE, "it crashed or hung unfused"
@@ -178,20 +185,22 @@ def outcome_of(family: str) -> tuple[Outcome, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=sorted(MODEL_MAPPING_NAMES), help="all by default")
-    families = parser.parse_args().families
+    parser.add_argument("--eager", action="store_true", help="write attention out, where a family would call SDPA")
+    options = parser.parse_args()
+    families, attention = options.families, "eager" if options.eager else None
     if unknown := sorted(set(families) - set(MODEL_MAPPING_NAMES)):
         parser.error(f"transformers has no family {unknown[0]!r}")
     torch.set_num_threads(1)  # OpenMP does not survive a fork.
     if DEVICE == "cpu":  # Each process would repeat the imports and the self-check. A GPU's driver cannot be forked.
-        _unfused("bert")
+        _unfused("bert", attention)
     counts: collections.Counter[Outcome] = collections.Counter()
     for family in families:
-        outcome, detail = outcome_of(family)
+        outcome, detail = outcome_of(family, attention)
         counts[outcome] += 1
         print(f"{family}: {outcome.value} ({detail})", flush=True)
     print(f"transformers {transformers.__version__}, {len(families)} families:")
     print(*[f"{counts[each]:4} {each.value}" for each in Outcome], sep="\n")
-    if counts[Outcome.DIFFERS] or not counts[Outcome.MATCHES]:
+    if counts[Outcome.DIFFERS] or not counts[Outcome.MATCHES] + counts[Outcome.ATTENDS]:
         sys.exit("A fused model differs from its twin, or none ran a kernel.")
 
 

@@ -25,6 +25,7 @@ FUNCTIONS = {
     "fused": lambda x, **key: functional.fused_dropout(x, 0.3, bias=parameter(x), activation="gelu", **key),
     "norm": lambda x, **key: functional.dropout_add_norm(x, None, parameter(x), p=0.3, **key),
     "linear": lambda x, **key: functional.dropout_linear(x, weight_for(x), None, 0.3, **key),
+    "attention": lambda x, **key: functional.softmax_dropout_matmul(x, weight_for(x).T, 0.3, bias=parameter(x), **key),
 }
 every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 
@@ -37,6 +38,7 @@ def op_arguments():
     rows, columns, mask = lambda: leaf(6, 8), lambda: leaf(8), (key_of(3), 0.3, [8, 1], 0)
     total = values(6, 8)
     moments = torch.stack([total.mean(-1), (total.var(-1, correction=0) + 1e-5).rsqrt()], -1)
+    attended = values(6, 3), None, total, values(8, 3), None, values(6), values(6), values(6, 3), values(6)
     return {
         "keep_mask": (key_of(3), [6, 8], 0.3, [8, 1], 0),
         "key_from_int": (1, 2, DEVICE),
@@ -47,6 +49,8 @@ def op_arguments():
         "dropout_add_norm_backward": (total, None, total, moments, values(8), 1e-5, True, torch.float32, 2, *mask),
         "dropout_linear": (rows(), leaf(3, 8), leaf(3), torch.float32, *mask),
         "dropout_linear_backward": (values(6, 3), total, values(3, 8), torch.float32, True, *mask),
+        "softmax_dropout_matmul": (rows(), leaf(8, 3), columns(), 0.5, torch.float32, torch.float32, *mask),
+        "softmax_dropout_matmul_backward": (*attended, 0.5, torch.float32, True, True, False, *mask),
     }
 
 
@@ -114,7 +118,7 @@ def test_cuda_graphs_replay_fresh_masks_with_their_gradients(launches, function)
 @every_function
 @pytest.mark.parametrize("options", [{}, {"key": 5}], ids=str)
 def test_no_host_synchronisation(function, options):
-    input, grad = leaf(4, 6, 8), values(4, 6, 3 if function is FUNCTIONS["linear"] else 8)
+    input, grad = leaf(4, 6, 8), values(4, 6, 3 if function in (FUNCTIONS["linear"], FUNCTIONS["attention"]) else 8)
     torch.cuda.set_sync_debug_mode("error")
     try:
         assert with_gradient(lambda x: function(x, **options), input, grad)[1].shape == input.shape

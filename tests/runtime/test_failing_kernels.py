@@ -120,6 +120,7 @@ EXPLICIT = {
     "fused_dropout": lambda: lambda x: functional.fused_dropout(x, 0.3, bias=x[0, 0], activation="gelu", residual=x),
     "dropout_add_norm": lambda: lambda x: functional.dropout_add_norm(x, x, x[0, 0], x[0, 1], 0.3),
     "dropout_linear": lambda: lambda x: functional.dropout_linear(x, x[0], x[0, :, 0], 0.3),
+    "softmax_dropout_matmul": lambda: lambda x: functional.softmax_dropout_matmul(x, x.mT, 0.3, bias=x[0, 0]),
 }
 WAYS = ON_STOCKS_STREAM | EXPLICIT
 NOTHING_NEW_IN_BACKWARD = ["keep_mask", "compiled", "compiled checkpoint", "backend, with a mask"]

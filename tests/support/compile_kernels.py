@@ -1,4 +1,4 @@
-"""Compiles every kernel, on every walk, for a GPU that need not be present: `compile_kernels.py sm_90 [--quick]`.
+"""Compiles every kernel, on every walk, for a GPU that need not be present: `compile_kernels.py sm_90 [--quick|--small]`.
 
 It makes an H100's plans for untouched CPU memory, compiles their launches, and prints a JSON line for each. It must
 run without TRITON_INTERPRET, and with GEMS_DROPOUT_NATIVE=0.
@@ -122,6 +122,28 @@ def lora(rank, adapter_dtype):
     )
 
 
+def attention(keys=512, width=64, dtype=torch.bfloat16):
+    def function(scores, values, bias):
+        return functional.softmax_dropout_matmul(scores, values, 0.1, scale=0.3, bias=bias)
+
+    with_backward(function, *[empty(*shape, dtype=dtype) for shape in [(3, 512, keys), (3, keys, width), (512, keys)]])
+
+
+class WrittenOut(torch.nn.Module):
+    def forward(self, scores, values, bias):
+        scores = (scores * 0.3 + bias).masked_fill(bias.bool(), -1e4)
+        weights = torch.nn.functional.dropout(scores.softmax(-1), 0.1)
+        return weights @ values, weights
+
+
+def fused_attention(queries=512, keys=512, width=64, dtype=torch.bfloat16):
+    """With a gradient through the weights too."""
+    pass_self_checks()
+    tensors = [empty(*shape, dtype=dtype).requires_grad_() for shape in [(3, queries, keys), (3, keys, width), (keys,)]]
+    results = fuse(WrittenOut())(*tensors)
+    torch.autograd.grad(results, tensors, [*map(torch.empty_like, results)])
+
+
 def planned(planner, *, is_captured):
     """For plans that only a backend or a GPU's generator would ask for."""
     input = maps().requires_grad_()
@@ -185,6 +207,8 @@ FAST = {
     "lora": lambda: lora(256, torch.bfloat16),
     "fp32 lora": lambda: lora(128, torch.float32),
     "fused block": lambda: fused_block(256, torch.bfloat16),
+    "attention": attention,
+    "fused attention": fused_attention,
 }
 OTHERS = {
     "fp64": lambda: ops.alpha_dropout(maps(dtype=torch.float64), 0.1),
@@ -207,10 +231,17 @@ OTHERS = {
     "odd fused block": lambda: fused_block(33, torch.float32),
     "bits": lambda: [packed_bits(each) for each in (maps(), maps(dtype=torch.float32), maps()[..., :8], empty(101))],
     "fingerprints": fingerprints,
+    "odd attention": lambda: fused_attention(101, 509, 40, torch.float16),
+    "fp32 attention": lambda: attention(dtype=torch.float32),
     "idle quarter": lambda: norm("rms", 2560),
     "fp16 norm": lambda: norm("layer", 768, torch.float16),
     "rms norm": lambda: norm("rms", 101, torch.float64),
     **{name: lambda name=name: fused(name, dtype=torch.float32) for name in ACTIVATIONS if name != "gelu"},
+}
+# The widest tiles of each size, for a chip with 64 KB of shared memory.
+ON_A_SMALL_CHIP = {
+    f"{width} wide, {dtype}": lambda width=width, dtype=dtype: fused_attention(width=width, dtype=dtype)
+    for width, dtype in [(64, torch.float16), (256, torch.float16), (128, torch.float32), (256, torch.float32)]
 }
 # These are slow, and add no kernel, dtype or kind of product to the rest.
 SLOW = {"rms norm", "frozen weight", "idle quarter", "fp16 norm", *ACTIVATIONS} - {"gelu"}
@@ -239,11 +270,18 @@ def describe(case, launch, compiled):
     if launch.kernel is dropout_linear_kernel:
         wide.pop()  # It stores only its narrow output.
     agree = "ptx" not in compiled.asm or parameters_agree(launch, compiled.asm["ptx"])
-    return {"case": case, "functions": names, "bytes": len(compiled.kernel), "wide": all(wide), "agree": agree}
+    return {
+        "case": case,
+        "functions": names,
+        "bytes": len(compiled.kernel),
+        "wide": all(wide),
+        "agree": agree,
+        "shared": compiled.metadata.shared,
+    }
 
 
-def compile_all(gpu, cases, report):
-    target.serves, target.chip, target.is_capturing = lambda tensor: True, lambda device: H100, lambda device: False
+def compile_all(gpu, cases, report, chip=H100):
+    target.serves, target.chip, target.is_capturing = lambda tensor: True, lambda device: chip, lambda device: False
     LoadedPlan.start = lambda loaded, at, values: None
     target.allocate = Interpreter().allocate
     target.default_generator = lambda device: torch.default_generator
@@ -259,4 +297,7 @@ def compile_all(gpu, cases, report):
 
 if __name__ == "__main__":
     chosen = {name: run for name, run in (FAST | OTHERS).items() if "--quick" not in sys.argv or name not in SLOW}
-    compile_all(sys.argv[1], chosen, lambda *compiled: print(json.dumps(describe(*compiled)), flush=True))
+    chosen, chip = (
+        (ON_A_SMALL_CHIP, H100._replace(shared_memory_bytes=2**16)) if "--small" in sys.argv else (chosen, H100)
+    )
+    compile_all(sys.argv[1], chosen, lambda *compiled: print(json.dumps(describe(*compiled)), flush=True), chip)

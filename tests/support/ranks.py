@@ -174,6 +174,27 @@ def dropout_linear_takes_sharded_rows_and_columns(line, grid):
 
 
 @check
+def attention_takes_sharded_batches_heads_and_queries(line, grid):
+    def attend(scores, rows, bias):
+        return functional.softmax_dropout_matmul(scores, rows, 0.3, bias=bias, key=1)
+
+    tensors, grad = [leaf(4, 2, 5, 7), leaf(4, 1, 7, 3, seed=1), leaf(2, 5, 7, seed=2)], values(4, 2, 5, 3)
+    whole = attend(*tensors)
+    expected = [whole, *torch.autograd.grad(whole, tensors, grad)]
+    for mesh, placements in [*[(line, [Shard(dim)]) for dim in range(3)], (grid, [Shard(0), Shard(2)])]:
+        leaves = [
+            shard(each, mesh, placements if at == 0 else [Replicate()] * mesh.ndim) for at, each in enumerate(tensors)
+        ]
+        output = attend(*leaves)
+        actual = [output, *torch.autograd.grad(output, leaves, shard(grad, mesh, placements))]
+        torch.testing.assert_close([each.full_tensor() for each in actual], expected, rtol=1e-4, atol=1e-4)
+    with pytest.raises(ValueError, match="last dimension"):
+        attend(shard(tensors[0], line, [Shard(3)]), shard(tensors[1], line, [Replicate()]), None)
+    with pytest.raises(ValueError, match="values must be one too"):
+        attend(shard(tensors[0], line, [Shard(0)]), tensors[1], None)
+
+
+@check
 def compiled_shards_equal_eager(line, grid):
     compiled = torch.compile(lambda x: functional.dropout(x, 0.3, key=5), fullgraph=True, backend="aot_eager")
     expected = shard(reference.portable_dropout(values(8, 16), 0.3, 5), line, [Shard(1)])

@@ -1,5 +1,6 @@
 """Decides how one module is fused, or why it is not. Nothing is changed here."""
 
+import dataclasses
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -50,6 +51,15 @@ def _names_a_dropout(owner: type) -> bool:
     return any("dropout" in each.__code__.co_names for each in vars(owner).values() if inspect.isfunction(each))
 
 
+def _why_unfused(dropouts: list[torch.nn.Module]) -> str:
+    if any(is_dropout(step_of(each)) for each in dropouts):
+        return NO_PATTERN
+    kind = type(dropouts[0])
+    if kind is torch.nn.Dropout:
+        return "torch.nn.Dropout's forward, or F.dropout, has been replaced"
+    return f"only torch.nn.Dropout is fused, and it has a {kind.__module__}.{kind.__name__}"
+
+
 def analyse(module: torch.nn.Module, settings: Settings) -> Fusion:
     if type(module) in _COLLECTIONS or isinstance(module, _DROPOUTS) or is_step(step_of(module)):
         return Fusion()
@@ -61,11 +71,6 @@ def analyse(module: torch.nn.Module, settings: Settings) -> Fusion:
         fusion = _fusion_for(module, owner, forward, settings)
     except Unreadable as error:
         fusion = Fusion(reason=str(error) if dropouts or _names_a_dropout(owner) else None)
-    if fusion.twins or fusion.reason or not dropouts:
+    if fusion.patterns or fusion.reason or not dropouts:
         return fusion
-    if any(is_dropout(step_of(each)) for each in dropouts):
-        return Fusion(reason=NO_PATTERN)
-    kind = type(dropouts[0])
-    if kind is torch.nn.Dropout:
-        return Fusion(reason="torch.nn.Dropout's forward, or F.dropout, has been replaced")
-    return Fusion(reason=f"only torch.nn.Dropout is fused, and it has a {kind.__module__}.{kind.__name__}")
+    return dataclasses.replace(fusion, reason=_why_unfused(dropouts))

@@ -11,7 +11,10 @@ MakeTwin = Callable[[Record], Callable[..., object]]
 
 @dataclasses.dataclass
 class Fusion:
-    """A module's patterns, or else the reason why it has none. With neither, it holds no dropout."""
+    """A module's patterns, or else the reason why it has none. With neither, it holds no dropout.
+
+    It may have twins even so, for attention that it is not expected to write out.
+    """
 
     patterns: tuple[str, ...] = ()
     reason: str | None = None

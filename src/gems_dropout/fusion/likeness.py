@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from gems_dropout.runtime.private.torch_private import BUFFERS, CHILDREN, PARAMETERS
+from gems_dropout.runtime.private.transformers_private import attention_implementation
 
 
 def _summary(value: object) -> object:
@@ -25,5 +26,7 @@ def likenesses(modules: Sequence[torch.nn.Module]) -> list[int]:
         values = [*own.items(), *own[PARAMETERS].items(), *own[BUFFERS].items()]
         settings = tuple((name, _summary(value)) for name, value in values)
         children = tuple((name, by_id.get(id(child), id(child))) for name, child in own[CHILDREN].items())
-        by_id[id(module)] = numbers.setdefault((type(module), settings, children), len(numbers))
+        by_id[id(module)] = numbers.setdefault(
+            (type(module), settings, children, attention_implementation(module)), len(numbers)
+        )
     return [by_id[id(each)] for each in modules]

@@ -34,9 +34,16 @@ class Record:
             self.kernels_missed += 1
             self.last_fallback = _IN_THE_REPORT.get(declined.reason, declined.reason)
 
+    def reach(self, pattern: str) -> "Record":
+        """A call has come to that pattern, which may not have been foreseen."""
+        if pattern not in self.patterns:
+            self.patterns, self.reason = (*self.patterns, pattern), None
+        return self
+
     def note_idle_call(self) -> None:
-        self.unfused_calls += 1
-        self.last_fallback = NOT_DROPPING.reason
+        if self.patterns:
+            self.unfused_calls += 1
+            self.last_fallback = NOT_DROPPING.reason
 
     def counting(self, forward: Callable[..., object]) -> Callable[..., object]:
         def counted(*arguments: object, **keywords: object) -> object:

@@ -46,7 +46,7 @@ def _record_for(module: torch.nn.Module) -> Record:
     if id(module) in records:
         return records[id(module)]
     fusion = analyse(module, DEFAULTS)
-    return Record(reason=NOT_FUSED if fusion.twins else fusion.reason)
+    return Record(reason=NOT_FUSED if fusion.patterns else fusion.reason)
 
 
 def site_of(name: str, record: Record | None) -> Site | None:

@@ -47,16 +47,22 @@ class NormStep:
     eps: Any
 
 
+@dataclasses.dataclass(slots=True)
+class SoftmaxStep:
+    dim: object
+    dtype: object = None
+
+
 class IdentityStep:
     pass
 
 
-Step = DropoutStep | LinearStep | ActivationStep | AddStep | NormStep | IdentityStep
+Step = DropoutStep | LinearStep | ActivationStep | AddStep | NormStep | SoftmaxStep | IdentityStep
 # It takes a function's arguments after the input. For settings that no kernel has it gives None, or raises `TypeError`.
 MakeStep = Callable[..., Step | None]
 
 linear, layer_norm, rms_norm = map(builtin, ("F.linear", "torch.layer_norm", "torch.rms_norm"))
-_relu = builtin("torch.relu")
+_relu, _softmax_method = builtin("torch.relu"), builtin("Tensor.softmax")
 SUMS = tuple(map(builtin, ("Tensor.__add__", "Tensor.add", "torch.add")))
 _GELUS = {"none": ActivationStep("gelu"), "tanh": ActivationStep("gelu_tanh")}
 
@@ -73,10 +79,15 @@ def _leaky_relu(negative_slope: object = LEAK, inplace: object = False) -> Activ
     return ActivationStep("leaky_relu", inplace) if type(negative_slope) is float and negative_slope == LEAK else None
 
 
+def _softmax(dim: object = None, _stacklevel: object = None, dtype: object = None) -> SoftmaxStep | None:
+    return SoftmaxStep(dim, dtype) if torch.Tensor.softmax is _softmax_method else None
+
+
 # No function is taken from its public name, since a library may have put its own there before we were imported.
 BUILTIN_MAKERS: dict[object, MakeStep] = {
     builtin("torch.dropout"): lambda p, train: DropoutStep(p, train),
     linear: LinearStep,
+    **dict.fromkeys([builtin("torch.softmax"), _softmax_method], SoftmaxStep),
     builtin("F.gelu"): lambda *, approximate="none": _GELUS.get(approximate),
     **dict.fromkeys([_relu, builtin("Tensor.relu")], lambda: ActivationStep("relu")),
     **dict.fromkeys(SUMS, lambda other: AddStep(other)),
@@ -89,6 +100,7 @@ _MAKERS_IN_PYTHON: dict[str, MakeStep] = {
     "leaky_relu": _leaky_relu,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
+    "softmax": _softmax,
 }
 
 

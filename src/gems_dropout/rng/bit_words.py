@@ -18,7 +18,7 @@ from gems_dropout.tiling.vectors import lanes
 
 WORD = tl.constexpr(32)
 KEPT = tl.constexpr(2.0)  # As a float this has a single bit, so it takes a shift and no comparison.
-_BIT_OF_KEPT = tl.constexpr(30)
+_BIT_OF_KEPT, _KEPT_AS_BITS = tl.constexpr(30), tl.constexpr(2**30)
 
 
 class BitWords(NamedTuple):
@@ -62,5 +62,6 @@ def keep_tile(state: State, draw: tl.tensor, words: BitWords, tile: tl.tuple) ->
         skipped, beyond = (first & 3).to(tl.uint32), _four_bits(state, draw, (first >> 2) + WORD // 4, words)
         bits = (bits >> skipped) | (beyond << 1 << (WORD - 1 - skipped))  # A shift by 32 is undefined.
     place = tl.arange(0, WORD).to(tl.uint32)[None, None, :]
-    own = (bits[:, :, None] >> (place & 24) << (_BIT_OF_KEPT - (place & 7))) & (1 << _BIT_OF_KEPT)  # A byte shares a shift.
+    own_byte = bits[:, :, None] >> (place & 24)  # Eight neighbours share this shift.
+    own = (own_byte << (_BIT_OF_KEPT - (place & 7))) & _KEPT_AS_BITS
     return tl.reshape(own, (row.shape[0], COLUMNS)).to(tl.float32, bitcast=True)

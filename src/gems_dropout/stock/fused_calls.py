@@ -1,7 +1,7 @@
 """A fused op on stock's mask, which is what `fuse` calls."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
 
@@ -48,12 +48,19 @@ class _StocksDraw:
         return results_by_formula(call, Drop(keep, self._scale))
 
 
-def on_stocks_mask(name: str, op: FusedOp, operands: type[Struct]) -> Callable[..., torch.Tensor | Declined]:
-    """A function of p and, by name, the fields of `operands`, a struct whose `as_call(device)` gives a `StandingIn`."""
+def on_stocks_mask(
+    name: str, op: FusedOp, operands: type[Struct], *, masks: Collection[str] = ()
+) -> Callable[..., Any]:
+    """A function of p and, by name, the fields of `operands`, a struct whose `as_call(device)` gives a `StandingIn`.
+
+    It gives the op's results, or `Declined`. The fields that are `masks` may hold bools.
+    """
 
     def decide(generator: None, p: float, *fields: object) -> Plan:
-        input, *others = tensors = [each for each in fields if isinstance(each, torch.Tensor)]
-        if any(each.dtype not in FLOAT_TYPES for each in tensors) or not input.dim():
+        named = zip(operands.__match_args__, fields, strict=True)
+        tensors = {name: each for name, each in named if isinstance(each, torch.Tensor)}
+        input, *others = tensors.values()
+        if any(each.dtype not in FLOAT_TYPES for name, each in tensors.items() if name not in masks) or not input.dim():
             raise Declined("its tensors are not of a floating-point dtype, or have no rows")
         if any(each.device != input.device for each in others):
             raise Declined("its tensors are on several devices")

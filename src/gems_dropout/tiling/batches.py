@@ -63,7 +63,10 @@ def _locate(place: Matrices, batch: tl.tensor, row: tl.tensor, column: tl.tensor
 def load_tile(place: Matrices, batch: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """For a column vector of rows and a row vector of columns. It keeps its dtype, and is zero outside the matrix."""
     address, exists = _locate(place, batch, row, column)
-    return tl.broadcast_to(tl.load(address, exists, 0.0 if place.pointer.dtype.element_ty.is_floating() else 0), (row.shape[0], column.shape[1]))
+    return tl.broadcast_to(
+        tl.load(address, exists, 0.0 if place.pointer.dtype.element_ty.is_floating() else 0),
+        (row.shape[0], column.shape[1]),
+    )
 
 
 @triton.jit

@@ -5,10 +5,14 @@ import hypothesis
 import hypothesis.strategies as st
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
+import attention
+import gems_dropout
 import reference
 from accuracy import assert_accurate, results_of
 from contracts import assert_refused
+from fusing import assert_faithful, patterns_run
 from gems_dropout.functional import keep_mask, softmax_dropout_matmul
 from helpers import DEVICE, DTYPES, arrangements, assert_same, leaf, saved_by, values, with_gradient
 
@@ -269,3 +273,85 @@ def test_positions_beyond_32_bits():
     output = softmax_dropout_matmul(scores, torch.ones(64, 1, dtype=torch.bfloat16, device=DEVICE), 0.5, key=9)
     keep = torch.ops.gems_dropout.keep_mask(torch.tensor([9], device=DEVICE), [1024, 64], 0.5, [64, 1], 2**31)
     torch.testing.assert_close(output[-1, :, 0], (scores[0].float().softmax(-1) * keep * 2).sum(-1).bfloat16())
+
+
+# The calls that only `fuse` makes
+
+FOLDED = """
+s = s * 0.3 + self.bias
+s = s + self.padding
+w = s.masked_fill(self.future, -math.inf).softmax(-1)
+{ending}
+"""
+ENDINGS = {
+    "plain": "return self.drop(w) @ v",
+    "cast back": "return self.drop(w.to(v.dtype)) @ v",
+    "dropped weights": "w = self.drop(w)\nreturn w @ v, w",
+    "undropped weights": "return self.drop(w) @ v, w",
+}
+PRECISIONS = {"fp32": (torch.float32, None), "fp16": (torch.float16, None), "autocast": (torch.float32, torch.bfloat16)}
+
+
+def assert_fused_accurately(body, file, shape, precision="fp32", *, frozen=()):
+    (dtype, autocast), model = PRECISIONS[precision], attention.attention_from(body, file, shape)
+    inputs = attention.operands(shape, autocast or dtype)
+    call = lambda model, *inputs: model(*[each.detach() if at in frozen else each for at, each in enumerate(inputs)])  # noqa: E731
+    fused = assert_faithful(model.to(dtype), *inputs, against_fp64=True, autocast=autocast, call=call)
+    assert patterns_run(fused) == {attention.NAME}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_fused_error_is_at_most_twice_stocks(tmp_path, launches, ending, precision):
+    assert_fused_accurately(FOLDED.format(ending=ENDINGS[ending]), tmp_path / "a.py", (2, 1, 70, 136), precision)
+    assert set(launches) >= KERNELS
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 37, 51), (2, 1, 37, 51), (2, 2, 17, 51), (2, 4, 9, 127), (1, 2, 6, 1025)], ids=str
+)
+def test_stocks_mask_at_each_of_its_vector_widths(tmp_path, shape, precision):
+    assert_fused_accurately("return self.drop(s.softmax(-1)) @ v", tmp_path / "a.py", shape, precision)
+
+
+@pytest.mark.parametrize("frozen", [(), (0,), (1,), (0, 1)], ids=str)
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "s + self.bias",
+        "s.masked_fill(self.future, -2.0) + self.bias",
+        "s + self.padding + self.bias.expand_as(s)",
+        "s * 2",
+    ],
+)
+def test_a_fused_call_gives_each_operand_its_gradient(tmp_path, steps, frozen):
+    body = f"return self.drop(({steps}).softmax(-1)) @ v, self.bias * 1"
+    assert_fused_accurately(body, tmp_path / "a.py", (2, 3, 20, 24), frozen=frozen)
+
+
+@pytest.mark.parametrize(("filler", "weight"), [("torch.finfo(s.dtype).min", 0.25), ("-math.inf", math.nan)])
+def test_a_row_that_is_wholly_filled_in_gives_stocks_weights_and_no_gradient(tmp_path, launches, filler, weight):
+    body = f"w = s.masked_fill(self.future == self.future, {filler}).softmax(-1)\nreturn self.drop(w) @ v, w"
+    model = gems_dropout.fuse(attention.attention_from(body, tmp_path / "a.py", (1, 1, 1, 4)))
+    scores = leaf(1, 1, 1, 4)
+    output, weights = model(scores, values(1, 1, 4, 2))
+    assert_same(weights, torch.full_like(weights, weight))
+    assert not torch.autograd.grad(output.sum(), scores)[0].any() and set(launches) >= KERNELS
+
+
+def test_a_filler_may_be_a_tensor(tmp_path):
+    body = "s = torch.where(self.future, self.padding[0, 0, 0, 0], s)\nreturn self.drop(s.softmax(-1)) @ v"
+    assert_fused_accurately(body, tmp_path / "a.py", (2, 3, 20, 24))
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_fused_call_has_stocks_second_derivative(tmp_path, ending):
+    def gradients(model, *inputs):
+        results = tree_leaves(model(*inputs))[-1]
+        return torch.autograd.grad(results.square().sum(), [inputs[0], model.bias], create_graph=True)
+
+    model = attention.attention_from(FOLDED.format(ending=ENDINGS[ending]), tmp_path / "a.py")
+    assert patterns_run(assert_faithful(model, *attention.operands(), call=gradients)) == {attention.NAME}

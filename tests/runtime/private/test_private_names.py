@@ -5,11 +5,12 @@ import threading
 
 import pytest
 import torch
+import transformers
 import triton
 from torch.utils.checkpoint import checkpoint
 
 from gems_dropout.explicit import partitioner
-from gems_dropout.runtime.private import inductor_private, torch_private, triton_private
+from gems_dropout.runtime.private import inductor_private, torch_private, transformers_private, triton_private
 from helpers import ON_GPU, leaf, output_of, values
 
 
@@ -170,3 +171,18 @@ def test_an_assertion_carries_its_message():
     torch_private.assert_on_device(torch.tensor(True), "unused")
     with pytest.raises(RuntimeError, match="the message"):
         torch_private.assert_on_device(torch.tensor(False), "the message")
+
+
+def test_a_backward_tells_whether_it_may_ask_for_any_gradient():
+    input, seen = leaf(2), []
+    input.register_hook(lambda grad: seen.append(torch_private.is_plain_backward()))
+    input.sum().backward()
+    torch.autograd.grad(input.sum(), input)
+    assert seen == [True, False]
+
+
+def test_a_config_of_transformers_names_its_attention():
+    module = torch.nn.Module()
+    assert transformers_private.attention_implementation(module) is None
+    module.config = transformers.BertConfig(attn_implementation="eager")
+    assert transformers_private.attention_implementation(module) == "eager"

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from gems_dropout.fusion.guards.inert import Deferred, Unsure
+from gems_dropout.fusion.guards.inert import Deferred
 from gems_dropout.fusion.guards.journals import as_in_forward
 from gems_dropout.fusion.guards.objections import is_bare_linear, objection_to
 from gems_dropout.fusion.patterns.pattern import Around, Bias, Outcome, Pattern
 from gems_dropout.fusion.records import Record
 from gems_dropout.fusion.saved_inputs import Watch
 from gems_dropout.fusion.steps import AddStep, IdentityStep, LinearStep, linear
+from gems_dropout.fusion.unsure import Unsure
 from gems_dropout.runtime.declining import NOT_PLAIN, Declined
 from gems_dropout.runtime.private.torch_private import (
     PLAIN_CLASSES,

@@ -22,6 +22,7 @@ from gems_dropout.fusion.steps import (
     Step,
     maker_in_python,
 )
+from gems_dropout.fusion.unsure import Unsure
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.private.torch_private import (
     GLOBAL_HOOKS,
@@ -109,7 +110,7 @@ def step_of(callee: Any) -> Found:
         if read := _readers.get(id(type(callee))):
             return read(callee)
         return _read_anew(callee) if isinstance(callee, Module) else makers[callee]()
-    except (AttributeError, KeyError, TypeError, inert.Unsure):
+    except (AttributeError, KeyError, TypeError, Unsure):
         return _no_kernel(type(callee))
 
 

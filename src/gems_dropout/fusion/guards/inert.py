@@ -13,6 +13,7 @@ import torch
 from torch.nn import Module
 
 from gems_dropout.fusion.lifetimes import keep_by_id
+from gems_dropout.fusion.unsure import Unsure
 from gems_dropout.models.training_flag import Flag
 from gems_dropout.runtime.private.torch_private import BUFFERS, CHILDREN, PARAMETERS, PLAIN_CLASSES
 
@@ -32,10 +33,6 @@ CONTAINERS = frozenset({tuple, list, dict, torch.Size, torch.nn.ModuleList, torc
 _MODULE_LOOKUP = Module.__getattr__ if Module.__getattr__.__globals__ is vars(torch.nn.modules.module) else _ABSENT
 
 _is_on_class: dict[int, dict[str, bool]] = {}  # for each class, of the names that it is known to look up inertly
-
-
-class Unsure(Exception):
-    pass
 
 
 def class_attribute(owner: type, name: str, default: object = None) -> Any:

@@ -59,3 +59,16 @@ def as_in_forward(module: object, verdict: object, steps: Sequence, run: Callabl
         return earlier
     with torch_private.dispatch_modes_removed():
         return run(earlier, [*map(unhooked, steps)])
+
+
+def alike_in_both_passes(module: object, attempt: Callable[[bool], Any]) -> Any:
+    """`attempt(is_recomputing)` under saved-tensor hooks, for one that saves nothing if it declines."""
+    checkpoint, is_recomputing = torch_private.checkpoint_frame()
+    if checkpoint is None or not is_recomputing:
+        outcome = attempt(False)
+        _forwards_verdict(module, outcome if isinstance(outcome, Declined) else True)
+        return outcome
+    if isinstance(earlier := _forwards_verdict(module, None), Declined):
+        return earlier
+    with torch_private.dispatch_modes_removed():
+        return attempt(True)

@@ -9,6 +9,7 @@ import types
 
 from gems_dropout.fusion.guards import inert
 from gems_dropout.fusion.reading import source
+from gems_dropout.fusion.unsure import Unsure
 from gems_dropout.runtime.private.torch_private import IS_ONLY_FORWARD, PARAMETERS
 
 _READER = """
@@ -40,7 +41,7 @@ def _operand_text(node: ast.AST, owner: type, definition: source.Definition) -> 
             holder, name = _operand_text(value, owner, definition), definition.mangled(name)
             in_general = f"attribute(holder, {name!r})"
             return f"(holder.__dict__[{name!r}] if type(holder := {holder}) is ModuleType else {in_general})"
-    raise inert.Unsure
+    raise Unsure
 
 
 def _step_text(owner: type, forward: object) -> str:
@@ -56,7 +57,7 @@ def _step_text(owner: type, forward: object) -> str:
             parts += [f"{each.arg}={_operand_text(each.value, owner, definition)}" for each in keywords if each.arg]
             if all(each.arg for each in keywords):
                 return f"makers[{callee}]({', '.join(parts)})"
-    raise inert.Unsure
+    raise Unsure
 
 
 @functools.lru_cache(maxsize=source.MAX_FUNCTIONS)
@@ -68,5 +69,5 @@ def reader_for(owner: type) -> types.CodeType:
     """Running it defines `read(module)`. `callees.py` supplies its other names."""
     try:
         return _compiled(_step_text(owner, inert.class_attribute(owner, "forward")))
-    except (source.Unreadable, inert.Unsure):
+    except (source.Unreadable, Unsure):
         return _compiled("declined")

@@ -5,13 +5,16 @@ A wrong guess costs a fusion and nothing else, since the guards judge each call 
 
 import ast
 import contextlib
+import itertools
 import types
 from typing import Any
 
 import torch
 
 from gems_dropout.fusion.guards import inert
-from gems_dropout.fusion.reading.paths import Path, Paths, Root
+from gems_dropout.fusion.reading.lowering import Block
+from gems_dropout.fusion.reading.paths import MAX_PATHS, Path, Paths, Root
+from gems_dropout.fusion.unsure import Unsure
 from gems_dropout.runtime.private.torch_private import CHILDREN
 
 _COLLECTIONS = (torch.nn.ModuleDict, torch.nn.ModuleList, torch.nn.Sequential)
@@ -19,19 +22,24 @@ _COLLECTIONS = (torch.nn.ModuleDict, torch.nn.ModuleList, torch.nn.Sequential)
 
 def _within(owner: object, key: str | None) -> list[object]:
     """An item of a collection may be any of its modules, so it is one of each class."""
+    if key is None and type(owner) is dict:
+        return [each for each in itertools.islice(owner.values(), MAX_PATHS) if type(each) is types.FunctionType]
+    if isinstance(owner, type) and type(static := inert.class_attribute(owner, key or "")) is staticmethod:
+        return [static.__func__]
     if key is None:
         return [*{type(each): each for each in owner.children()}.values()] if isinstance(owner, _COLLECTIONS) else []
     try:
         return [inert.attribute(owner, key)]
-    except inert.Unsure:
+    except Unsure:
         children = vars(owner)[CHILDREN] if isinstance(owner, torch.nn.Module) else {}
         return [children[key]] if key in children else []
 
 
 class Lookup:
-    def __init__(self, module: torch.nn.Module, function: Any, paths: Paths) -> None:
+    def __init__(self, module: torch.nn.Module | None, function: Any, paths: Paths) -> None:
+        """A plain function has no module."""
         self._module, self._function, self._paths = module, function, paths
-        self._found: dict[Path, list[Any]] = {Path(Root.SELF): [module]}
+        self._found: dict[Path, list[Any]] = {Path(Root.SELF): [] if module is None else [module]}
 
     def _outer(self, name: str | None) -> list[Any]:
         function = self._function
@@ -68,3 +76,10 @@ class Lookup:
 
     def first(self, node: ast.AST) -> Any:
         return next(iter(self.candidates(node)), None)
+
+    def is_taken(self, block: Block) -> bool | None:
+        """What flags such as `norm_first` say at present of the branches that lead to the block. None if too little."""
+        outer = self.is_taken(block.outer) if block.outer else True
+        flag = self.first(block.holder.test) if isinstance(block.holder, ast.If) else None
+        own = flag != (block.field == "orelse") if type(flag) is bool else None
+        return False if False in (own, outer) else own and outer

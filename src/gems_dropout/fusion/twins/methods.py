@@ -13,12 +13,15 @@ from gems_dropout.fusion.entries import give_entry
 from gems_dropout.fusion.fusions import Fusion, MakeTwin
 from gems_dropout.fusion.guards.attempts import Attempt
 from gems_dropout.fusion.guards.crossings import Crossing
+from gems_dropout.fusion.patterns.attention import NAME as ATTENTION
 from gems_dropout.fusion.reading.lowering import Instruction
 from gems_dropout.fusion.reading.source import Unreadable
 from gems_dropout.fusion.records import Record
+from gems_dropout.fusion.twins.attending import Attention, attention_of
 from gems_dropout.fusion.twins.matching import NO_PATTERN
 from gems_dropout.fusion.twins.placing import Placement, Placer
-from gems_dropout.fusion.twins.rewriting import twin_of, twins_code, windows_of
+from gems_dropout.fusion.twins.rewriting import Changes, twin_of, twins_code, windows_of
+from gems_dropout.runtime.private.transformers_private import attention_implementation
 
 MAX_HELPER_DEPTH = 3
 
@@ -31,13 +34,18 @@ class _Visit:
     depth: int = 0
     is_idle: bool = False  # It is called only in branches that are switched off.
     crossings: dict[Placement, Callable[[Record], Crossing]] = dataclasses.field(default_factory=dict)
+    attention: Attention = dataclasses.field(default_factory=Attention)
 
     def is_idle_at(self, instruction: Instruction) -> bool:
-        return self.is_idle or self.placer.is_switched_off(instruction.block)
+        return self.is_idle or self.placer.lookup.is_taken(instruction.block) is False
+
+    @property
+    def changes(self) -> Changes:
+        return Changes(tuple(self.placer.placements), self.attention.regions, self.attention.detours)
 
     def twin_maker(self) -> MakeTwin:
-        function, placements, crossings = self.placer.function, tuple(self.placer.placements), self.crossings
-        code = twins_code(self.placer.method, placements)
+        function, method, attention = self.placer.function, self.placer.method, self.attention
+        code, placements, crossings = twins_code(method, self.changes), self.changes.placements, self.crossings
 
         def make_twin(record: Record) -> Callable[..., object]:
             attempts: list[Attempt | Crossing] = []
@@ -46,7 +54,7 @@ class _Visit:
                 attempts.append(
                     Attempt(each.pattern, record, has_linear=has_linear) if each.pattern else crossings[each](record)
                 )
-            return twin_of(function, code, attempts)
+            return twin_of(function, code, [*attempts, *attention.attempts(method, record)])
 
         return make_twin
 
@@ -69,10 +77,15 @@ class _Survey:
         if function not in self._seen:
             self._seen.add(function)
             self._place(visit := _Visit(Placer(self._module, function), depth, is_idle))
-            if visit.placer.placements:
+            if any(visit.changes):
                 self.twins[function] = visit.twin_maker()
 
     def _place(self, visit: _Visit) -> None:
+        visit.attention = attention_of(visit.placer.method, visit.placer.lookup, attention_implementation(self._module))
+        for widest, *_ in visit.attention.regions:
+            visit.placer.reserve(widest.instructions)
+        if visit.attention.is_expected and not visit.is_idle:
+            self.patterns.append(ATTENTION)
         for function, calls in visit.placer.helpers() if visit.depth < MAX_HELPER_DEPTH else ():
             with contextlib.suppress(Unreadable):  # Such a helper is just called.
                 others = [call for call in calls if not self._crosses(visit, call, function)]
@@ -102,6 +115,5 @@ def fuse_methods(module: torch.nn.Module, forward: Any) -> Fusion:
     """Without a reason, the module has no dropout that could be seen."""
     survey = _Survey(module)
     survey.add(forward)
-    if not survey.twins:
-        return Fusion(reason=NO_PATTERN if survey.has_dropout else None)
-    return Fusion(tuple(survey.patterns or survey.idle_patterns), twins=survey.twins)
+    patterns = tuple(survey.patterns or survey.idle_patterns)
+    return Fusion(patterns, NO_PATTERN if survey.has_dropout and not patterns else None, survey.twins)

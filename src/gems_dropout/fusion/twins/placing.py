@@ -1,6 +1,5 @@
 """Finds the windows in which a pattern is worth trying, for one method of one module."""
 
-import ast
 import dataclasses
 import types
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 
 from gems_dropout.fusion.guards.callees import is_dropout, is_step, step_of_call, step_on_second, unhooked
 from gems_dropout.fusion.patterns.pattern import Pattern
-from gems_dropout.fusion.reading.lowering import Block, Instruction, Kind
+from gems_dropout.fusion.reading.lowering import Instruction, Kind
 from gems_dropout.fusion.reading.method import read
 from gems_dropout.fusion.reading.operations import Operation, next_operation, operations_making, origin_of
 from gems_dropout.fusion.reading.windows import Window, only_taker, window_over
@@ -112,9 +111,13 @@ class Placer:
         )
         return Placement(window, match.pattern, wider, self._takers(window) if match.wants_takers else (), is_continued)
 
+    def reserve(self, instructions: list[Instruction]) -> None:
+        """No window will hold any of these."""
+        self._taken.update(instructions)
+
     def place(self, placement: Placement) -> None:
         self.placements.append(placement)
-        self._taken.update(placement.widest.instructions)
+        self.reserve(placement.widest.instructions)
 
     def place_across(self, caller: "Placer", call: Instruction) -> Placement | None:
         """For a helper whose last dropout begins a pattern that its caller ends. It gives the caller's part."""
@@ -149,10 +152,3 @@ class Placer:
             if type(function) is types.FunctionType
             and function is not getattr(torch.nn.Module, function.__name__, None)
         ]
-
-    def is_switched_off(self, block: Block) -> bool:
-        """Whether it is a branch that a flag, such as `norm_first`, rules out at present."""
-        holder = block.holder
-        if isinstance(holder, ast.If) and self.lookup.first(holder.test) is (block.field == "orelse"):
-            return True
-        return block.outer is not None and self.is_switched_off(block.outer)

@@ -16,30 +16,34 @@ import copy
 import functools
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from gems_dropout.fusion.guards import callees, inert
-from gems_dropout.fusion.guards.attempts import Attempt
-from gems_dropout.fusion.guards.crossings import Crossing, Finished
+from gems_dropout.fusion.guards.crossings import Finished
+from gems_dropout.fusion.guards.rehearsing import UNFOLDABLE
 from gems_dropout.fusion.reading import source
 from gems_dropout.fusion.reading.lowering import PREFIX, Block, Instruction, Kind, as_statements, places_of_blocks
 from gems_dropout.fusion.reading.method import Method
 from gems_dropout.fusion.reading.operations import Operation, operator_name
+from gems_dropout.fusion.reading.regions import Regions
 from gems_dropout.fusion.reading.windows import Window
 from gems_dropout.fusion.records import NOT_DROPPING
 from gems_dropout.fusion.twins.placing import Placement
+from gems_dropout.fusion.twins.rehearsals import rehearsal_of
+from gems_dropout.fusion.unsure import Unsure
 from gems_dropout.runtime.private.torch_private import hidden_from_dynamo
 
 # A twin has these in its closure.
 _SUPPLIES = {
     **{each.__name__: each for each in (callees.step_of, callees.step_on_second)},
     **{each.__name__: each for each in (inert.attribute, inert.computed, inert.at_hand)},
-    **{each.__name__: each for each in (torch.Tensor, Finished, type, slice)},
+    **{each.__name__: each for each in (torch.Tensor, Finished, type, slice, dict)},
     "makers": callees.makers,
-    "unsure": (inert.Unsure, NameError, TypeError),
+    "unsure": (Unsure, NameError, TypeError),
     "NOT_DROPPING": NOT_DROPPING,
+    "UNFOLDABLE": UNFOLDABLE,
 }
 _CELLS = {PREFIX + name: types.CellType(each) for name, each in _SUPPLIES.items()}
 
@@ -101,26 +105,46 @@ def _taking(result: str, window: Window) -> str:
     return f"{window.last.temporary} = {result}; {' = '.join(unused)} = None"
 
 
+class Changes(NamedTuple):
+    """How a twin differs from its method. Its `attempts` are in this order."""
+
+    placements: tuple[Placement, ...] = ()
+    regions: tuple[Regions, ...] = ()
+    detours: tuple[Instruction, ...] = ()
+
+
 class _Rewriter:
-    def __init__(self, method: Method, placements: Sequence[Placement]) -> None:
-        self._method, self._starts = method, {each.widest.first: each for each in placements}
-        self._numbers = {window: at for at, window in enumerate(window for window, _ in windows_of(placements))}
-        self._taken_apart = {each.statement for placement in placements for each in placement.widest.instructions}
+    def __init__(self, method: Method, changes: Changes) -> None:
+        placements, starts = changes.placements, [each for regions in changes.regions for each in regions]
+        self._method, self._detours = method, set(changes.detours)
+        self._starts = {each.widest.first: each for each in placements}
+        self._regions = {each[0].first: each for each in changes.regions}
+        attempted = [*[window for window, _ in windows_of(placements)], *starts, *changes.detours]
+        self._attempts = {each: f"{PREFIX}attempts[{at}]" for at, each in enumerate(attempted)}
+        in_windows = [each for placement in placements for each in placement.widest.instructions]
+        at_borders = [each for region in starts for each in (region.first, region.last) if each.operands]
+        self._taken_apart = {each.statement for each in (*in_windows, *at_borders, *changes.detours)}
         self._callees = {each.callee for placement in placements for each in placement.widest.operations}
 
     def _as_written(self, instructions: Sequence[Instruction]) -> list[ast.stmt]:
         made = []
         for each in instructions:
+            if each.statement not in self._taken_apart:
+                made += [] if each.user else [self._with_new_blocks(each.statement)]
+                continue
             statements: Any = as_statements(each)
             if each.kind is Kind.ATTRIBUTE and each in self._callees:
                 name = self._method.definition.mangled(each.node.attr)
                 text = f"{each.temporary} = {PREFIX}attribute({each.operands[0].temporary}, {name!r}, True)"
                 statements[:1] = source.statements_at(each.node, text)
+            elif each in self._detours:
+                callee = each.operands[0].temporary
+                made += source.statements_at(each.node, f"{callee} = {self._attempts[each]}.instead_of({callee})")
             made += statements
         return made
 
     def _attempt(self, placement: Placement, window: Window) -> list[ast.stmt]:
-        guard, attempt = _Guard(window, self._method), f"{PREFIX}attempts[{self._numbers[window]}]"
+        guard, attempt = _Guard(window, self._method), self._attempts[window]
         steps = _tuple(guard.steps() + [f"*{PREFIX}rest()"] * placement.is_continued)
         input, takers = window.operations[0].input.temporary, guard.takers(placement.takers)
         return source.statements_at(
@@ -156,7 +180,7 @@ class _Rewriter:
         rest, calling, choice = source.statements_at(
             call.node,
             f"def {PREFIX}next_steps(): {declared}{guard.later_operands()}return {_tuple(guard.steps())}\n"
-            f"{outcome} = {PREFIX}attempts[{self._numbers[window]}].run({call.node.func.id}, {PREFIX}next_steps)\n"
+            f"{outcome} = {self._attempts[window]}.run({call.node.func.id}, {PREFIX}next_steps)\n"
             f"if {PREFIX}type({outcome}) is {PREFIX}Finished: {_taking(f'{outcome}.result', window)}\n"
             f"else: {call.temporary} = {outcome}; del {outcome}, {', '.join(each.temporary for each in call.operands)}",
         )
@@ -164,6 +188,28 @@ class _Rewriter:
         calling.value.keywords = call.node.keywords
         choice.orelse += self._as_written(window.instructions[1:])
         return [rest, calling, choice]
+
+    def _attention(self, regions: Regions, *, is_retry: bool = False) -> list[ast.stmt]:
+        """If the widest is not taken, it runs as written up to the next one's start."""
+        (region, *shorter), outcome = regions, f"{PREFIX}outcome"
+        rehearsal, attempt = rehearsal_of(self._method, region), self._attempts[region]
+        assert rehearsal
+        taking = [f"if {name!r} in {outcome}: {name} = {outcome}[{name!r}]" for name in rehearsal.outputs]
+        taking += [f"{rehearsal.result} = {outcome}[{rehearsal.result!r}]"]
+        taking += [f"{' = '.join([*rehearsal.released, outcome])} = None"]
+        retry, *offer, choice = source.statements_at(
+            region.last.node,
+            f"if {outcome} is {PREFIX}UNFOLDABLE: pass\n"
+            f"try: {outcome} = {_tuple(rehearsal.inputs)}\n"
+            f"except {PREFIX}unsure: {outcome} = {attempt}.decline()\n"
+            f"else: {outcome} = {attempt}.run(*{outcome})\n"
+            + "\n    ".join([f"if {PREFIX}type({outcome}) is {PREFIX}dict:", *taking]),
+        )
+        stop = shorter[0].first.index - region.first.index if shorter else None
+        choice.orelse = self._as_written(region.instructions[:stop])
+        choice.orelse += self._attention(tuple(shorter), is_retry=True) if shorter else []
+        retry.body = offer
+        return [retry, choice] if is_retry else [*offer, choice]
 
     def _with_new_blocks(self, statement: Any) -> ast.stmt:
         """The tree that was read stays as it is."""
@@ -181,23 +227,23 @@ class _Rewriter:
             if placement := self._starts.get(each):
                 made += self._pattern(placement) if placement.pattern else self._crossing(placement.window)
                 resume_at = placement.window.last.index + 1
-            elif each.statement in self._taken_apart:
-                made += self._as_written([each]) if each.index >= resume_at else []
-            elif each.user is None:
-                made.append(self._with_new_blocks(each.statement))
+            elif regions := self._regions.get(each):
+                made += self._attention(regions)
+                resume_at = regions[0].last.index + 1
+            elif each.index >= resume_at:
+                made += self._as_written([each])
         return made
 
 
 def windows_of(placements: Sequence[Placement]) -> Iterator[tuple[Window, Placement]]:
-    """In the order of a twin's `attempts`."""
     return ((window, each) for each in placements for window in (each.with_linear, each.window) if window)
 
 
 @functools.lru_cache(maxsize=source.MAX_FUNCTIONS)
-def twins_code(method: Method, placements: tuple[Placement, ...]) -> types.CodeType:
+def twins_code(method: Method, changes: Changes) -> types.CodeType:
     tree = copy.copy(method.tree)
-    tree.body = _Rewriter(method, placements).statements(method.blocks[method.tree, "body"])
-    if any(each.is_continued for each in placements):
+    tree.body = _Rewriter(method, changes).statements(method.blocks[method.tree, "body"])
+    if any(each.is_continued for each in changes.placements):
         tree.args = copy.copy(tree.args)
         tree.args.kwonlyargs = [*tree.args.kwonlyargs, ast.arg(f"{PREFIX}rest")]
         tree.args.kw_defaults = [*tree.args.kw_defaults, None]
@@ -207,6 +253,6 @@ def twins_code(method: Method, placements: tuple[Placement, ...]) -> types.CodeT
         raise source.Unreadable(f"{method.definition.qualname} cannot be rewritten: {error.msg}") from None
 
 
-def twin_of(function: Any, code: types.CodeType, attempts: Sequence[Attempt | Crossing]) -> Any:
+def twin_of(function: Any, code: types.CodeType, attempts: Sequence[object]) -> Any:
     cells = _CELLS | {f"{PREFIX}attempts": types.CellType(tuple(attempts))}
     return hidden_from_dynamo(source.function_like(function, code, cells))

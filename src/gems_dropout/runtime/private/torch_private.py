@@ -158,6 +158,8 @@ def in_backward() -> bool:
     return _graph_task() != -1
 
 
+# False during `autograd.grad` and `backward(inputs=...)`, which may ask for the gradient of any tensor.
+is_plain_backward: Callable[[], bool] = _find("autograd._is_checkpoint_valid", lambda: False)
 _run_backward = _find("autograd.graph._engine_run_backward")
 
 

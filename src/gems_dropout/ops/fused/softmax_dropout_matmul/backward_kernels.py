@@ -13,9 +13,9 @@ from gems_dropout.ops.fused.softmax_dropout_matmul.tiles import (
     Tiles,
     as_factor,
     block_of_queries,
-    exponential,
     draw_of,
     dropped,
+    exponential,
     keys_as_rows,
     load_per_query,
     own_block,
@@ -56,7 +56,14 @@ class Outgoing(NamedTuple):
 
 
 @triton.jit
-def _softmax_at(tile: tl.tuple, source: Softmax, dropout: Dropout, draw: tl.tensor, tiles: Tiles) -> tuple:
+def _plus_zeros(value: tl.tensor, zeros: tl.tensor) -> tl.tensor:
+    return (value.to(tl.int32, bitcast=True) | zeros).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _softmax_at(
+    tile: tl.tuple, source: Softmax, dropout: Dropout, draw: tl.tensor, tiles: Tiles, zeros: tl.tensor
+) -> tuple:
     """And what `dropped` makes of it."""
     if source.signed is not None:
         signed = load_at(source.signed, tile)
@@ -64,7 +71,7 @@ def _softmax_at(tile: tl.tuple, source: Softmax, dropout: Dropout, draw: tl.tens
     else:
         top = tl.where(tile[1] < tiles.queries, load_per_query(source.tops_ptr, tiles, tile[0], tile[1]), float("inf"))
         inverse = load_per_query(source.inverses_ptr, tiles, tile[0], tile[1])
-        softmax = exponential(logits_at(tile, source.logits), top) * inverse
+        softmax = exponential(logits_at(tile, source.logits), _plus_zeros(top, zeros)) * inverse
         kept = dropped(softmax, tile, dropout, draw)
     return softmax, kept
 
@@ -99,7 +106,7 @@ def softmax_dropout_matmul_means_kernel(
         weighted, total = tl.zeros(query.shape, tl.float32), tl.zeros(query.shape, tl.float32)
         for key_block in tl.range(tiles.passes, num_stages=tiles.stages):
             tile = tile_at(tiles, batch, query, key_block)
-            softmax, kept = _softmax_at(tile, source, dropout, draw, tiles)
+            softmax, kept = _softmax_at(tile, source, dropout, draw, tiles, 0)
             weighted += tl.sum(_through_weights(tile, softmax, kept, incoming, dropout), 1, keep_dims=True)
             total += tl.sum(softmax, 1, keep_dims=True)
         mean += quotient(weighted, tl.where(query < tiles.queries, total, 1.0))
@@ -149,12 +156,16 @@ def softmax_dropout_matmul_backward_kernel(
 
     for block in tl.range(tiles.passes, num_stages=tiles.stages):
         tile = tile_at(tiles, batch, block_of_queries(tiles, block), key_block)
-        softmax, kept = _softmax_at(tile, source, dropout, draw, tiles)
-        grad = as_factor(load_tile(incoming.output, batch, tile[1], feature), precision)
+        grad, zeros = as_factor(load_tile(incoming.output, batch, tile[1], feature), precision), 0
+        if outgoing.needs_logits:
+            grad_kept = tl.zeros((tiles.block_queries, tiles.block_keys), tl.float32)
+            grad_kept = plus_product(grad_kept, grad, columns, precision)
+            # Triton computes the softmax anew for each layout that takes it, unless it seems to depend on a product.
+            zeros = grad_kept.to(tl.int32, bitcast=True) & tl.minimum(tiles.queries, 0).to(tl.int32)
+        softmax, kept = _softmax_at(tile, source, dropout, draw, tiles, zeros)
         if outgoing.value_rows is not None:
             grad_values = plus_product(grad_values, tl.trans(as_factor(kept, precision)), grad, precision)
         if outgoing.needs_logits:
-            grad_kept = plus_product(tl.zeros(kept.shape, tl.float32), grad, columns, precision)
             grad_logits = tl.fma(kept, grad_kept, softmax * -load_per_query(means_ptr, tiles, batch, tile[1]))
             if incoming.weights is not None:
                 grad_logits += _through_weights(tile, softmax, kept, incoming, dropout)

@@ -54,7 +54,6 @@ class FoldedBackward(BackwardCall, Generic[T]):
     precise_steps: T | None
     precise_units: T | None
     steps: Folding
-    output: Result
     needed: Mapping[str, Result]
 
     @property
@@ -64,13 +63,11 @@ class FoldedBackward(BackwardCall, Generic[T]):
     def results(self) -> Sequence[Result | None]:
         return [self.needed.get(name) for name in _DIFFERENTIATED]
 
-    def without_plan(self: "FoldedBackward[Tensor]") -> "FoldedBackward[Tensor]":
-        return self if self.grad is not None else self.replaced(grad=self.signed.new_zeros(self.output.shape))
-
     def _grad_softmax(self: "FoldedBackward[Tensor]", values: Tensor, is_dropped: Tensor, drop: Drop) -> Tensor:
         steps = self.steps
         returned = None if self.grad_weights is None else self.grad_weights.reshape(steps.shape)
-        grad = widened(self.grad) @ widened(values).mT
+        is_unused = self.grad is None
+        grad = widened(values).new_zeros(steps.shape) if is_unused else widened(self.grad) @ widened(values).mT
         grad = drop(widened(grad, returned)) if steps.weights_are_dropped else widened(drop(widened(grad)), returned)
         if self.grad_signed is None:
             return grad
@@ -86,7 +83,7 @@ class FoldedBackward(BackwardCall, Generic[T]):
         steps, needed = self.steps, self.needed
         signed = widened(self.signed[..., : steps.shape[-1]])
         softmax, drop = signed.abs(), drop._replace(keep=~(signed < 0))
-        found = {"values": widened(drop(softmax).mT @ widened(self.grad))}
+        found = {} if self.grad is None else {"values": widened(drop(softmax).mT @ widened(self.grad))}
         if self.values is not None:
             grad = through_softmax(softmax, self._grad_softmax(self.values, signed < 0, drop))
             grad = self._unless_filled(grad, is_first=False)
@@ -94,7 +91,10 @@ class FoldedBackward(BackwardCall, Generic[T]):
             found |= {name: grad.reshape(frame) for name, frame in frames.items() if name in needed}
             if "input" in needed:
                 found["input"] = self._unless_filled(grad, is_first=True).reshape(needed["input"].shape) * steps.scale
-        return [found[name].sum_to_size(needed[name].shape) if name in needed else None for name in _DIFFERENTIATED]
+        return [
+            found[name].sum_to_size(needed[name].shape) if name in needed and name in found else None
+            for name in _DIFFERENTIATED
+        ]
 
     def gradients(self, results: Results) -> dict[str, object]:
         return dict(zip(_DIFFERENTIATED, results, strict=True))
@@ -124,7 +124,7 @@ class FoldedCall(ForwardCall, Generic[T]):
     def results(self) -> Sequence[Result | None]:
         steps, keys = self.steps, cdiv(self.steps.shape[-1], MAX_WIDTH) * MAX_WIDTH  # Padded rows take wide loads.
         weights = Result(steps.weights_dtype, steps.weights_shape) if steps.weights_dtype else None
-        signed = Result(steps.dtype, (*steps.shape[:-1], keys), is_returned=False)
+        signed = Result(steps.dtype, (*steps.shape[:-1], keys), is_returned=weights is not None)
         return self.output, weights, signed, *precise_results(self.output)
 
     def backward(self, results: Results, needed: Collection[str]) -> FoldedBackward:
@@ -140,6 +140,5 @@ class FoldedCall(ForwardCall, Generic[T]):
             precise_steps=precise_steps if is_for_logits else None,
             precise_units=precise_units if is_for_logits else None,
             steps=self.steps,
-            output=self.output,
             needed={name: Result(getattr(self, name).dtype, getattr(self, name).shape) for name in needed},
         )

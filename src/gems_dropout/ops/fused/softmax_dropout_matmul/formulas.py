@@ -93,7 +93,9 @@ class AttentionBackward(BackwardCall, Generic[T]):
         return self.replaced(tf32=uses_tf32(self.dtype))
 
     def without_plan(self: "AttentionBackward[Tensor]") -> "AttentionBackward[Tensor]":
-        return self if self.grad is not None else self.replaced(grad=torch.zeros_like(self.steps, dtype=self.dtype))
+        if self.grad is not None:
+            return self
+        return self.replaced(grad=torch.zeros_like(self.steps, dtype=self.dtype), values_need_grad=False)
 
     def formula(self: "AttentionBackward[Tensor]", drop: Drop) -> Results[Tensor]:
         # From the scores and not from what is saved of each row, which a second derivative would take for constants.
@@ -107,7 +109,8 @@ class AttentionBackward(BackwardCall, Generic[T]):
         return grad_logits * self.scale, grad_values, grad_bias
 
     def gradients(self, results: Results) -> dict[str, object]:
-        return dict(zip(("input", "values", "bias"), results, strict=True))
+        grad_input, grad_values, grad_bias = results
+        return {"input": grad_input, "values": grad_values if self.values_need_grad else None, "bias": grad_bias}
 
 
 @dataclasses.dataclass

@@ -11,16 +11,16 @@ from gems_dropout.ops.fused.softmax_dropout_matmul.tiles import (
     Tiles,
     as_factor,
     block_of_queries,
-    exponential,
     draw_of,
     dropped,
+    exponential,
     keys_as_rows,
     own_block,
     plus_product,
     store_per_query,
     tile_at,
 )
-from gems_dropout.runtime.floats import factor, quotient, widen
+from gems_dropout.runtime.floats import quotient, widen
 from gems_dropout.runtime.language import KernelArgument, tl, triton
 from gems_dropout.tiling.batches import Matrices, load_tile, store_tile
 
@@ -99,14 +99,15 @@ def softmax_dropout_matmul_kernel(
         for key_block in tl.range(tiles.passes, num_stages=tiles.stages):
             tile = tile_at(tiles, batch, query, key_block)
             softmax = exponential(logits_at(tile, logits), top) * inverse
-            rounded_total += tl.sum(widen(as_factor(softmax, precision)), 1, keep_dims=True)
             kept = dropped(softmax, tile, dropout, draw)
+            signed = as_factor(kept - softmax, precision)  # `KEPT` is 2.
+            rounded_total += tl.sum(tl.abs(widen(signed)), 1, keep_dims=True)
             if written.dropped is not None:
                 store_tile(written.dropped, batch, query, tile[3], kept * scale)
             if written.undropped is not None:
                 store_tile(written.undropped, batch, query, tile[3], softmax)
             if written.signed is not None:
-                store_tile(written.signed, batch, query, tile[3], factor(kept - softmax, tl.float32, precision.tf32))
+                store_tile(written.signed, batch, query, tile[3], signed)
             rows = as_factor(load_tile(values, batch, keys_as_rows(tile), feature), precision)
             mixed = plus_product(mixed, as_factor(kept, precision), rows, precision)
         unit = quotient(one, rounded_total)  # Backward needs a true mean, and rounded weights do not sum to 1.

@@ -134,7 +134,10 @@ class Launcher(NamedTuple):
             sums.terms_of(each, frame, wanted.scores_as_terms(each, source.logits)) for each, frame in wanted.biases
         ]
         grad_values = wanted.values and sums.terms_of(wanted.values, problem.per_matrix(wanted.values).shape)
-        outgoing = Outgoing(*[each and matrices(each) for each in (wanted.scores, *biases, grad_values)], constant(bool(means)))
+        scores, bias, second_bias, value_rows = [
+            each and matrices(each) for each in (wanted.scores, *biases, grad_values)
+        ]
+        outgoing = Outgoing(scores, bias, second_bias, value_rows, needs_logits=constant(bool(means)))
         rows = means and values and matrices(problem.per_matrix(values))
         arguments = (outgoing, incoming, means, source, rows, dropout)
         self._launch(softmax_dropout_matmul_backward_kernel, arguments, tiling, along_keys=False)

@@ -6,7 +6,7 @@ A struct that holds another has a constant after it. Otherwise Triton 3.6 forget
 from typing import NamedTuple
 
 from gems_dropout.ops.common.product_kernels import product_by_terms
-from gems_dropout.rng.bit_words import KEPT, BitWords, keep_tile
+from gems_dropout.rng.bit_words import KEPT, keep_tile
 from gems_dropout.rng.mask import State
 from gems_dropout.runtime.floats import add_product, factor
 from gems_dropout.runtime.language import KernelArgument, tl, triton
@@ -39,7 +39,7 @@ class Precision(NamedTuple):
 
 class Dropout(NamedTuple):
     state: State
-    words: BitWords | None
+    words: KernelArgument  # `BitWords`, or None if nothing is drawn
     scale: KernelArgument  # over `KEPT`
     draws: tl.constexpr
 

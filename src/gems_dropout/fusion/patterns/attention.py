@@ -1,0 +1,127 @@
+"""`dropout(softmax(scores, -1)) @ values`, with the steps ahead of the softmax that a rehearsal has traced."""
+
+import dataclasses
+import math
+from typing import Any, Generic
+
+import torch
+from torch import Tensor
+
+from gems_dropout.fusion.returned_weights import Attended, output_made_from_weights
+from gems_dropout.fusion.traced import Fill, Phase, Product, Term, Traced
+from gems_dropout.ops.common.structs import Struct, T
+from gems_dropout.ops.fused.softmax_dropout_matmul import FOLDED_ATTENTION, FoldedCall
+from gems_dropout.ops.fused.softmax_dropout_matmul.folded import Folding
+from gems_dropout.ops.fused.softmax_dropout_matmul.launching import BACKWARD, FORWARD, MAX_WIDTH, Problem
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.floats import rounded, uses_tf32
+from gems_dropout.runtime.plan import Chip, TensorSpec
+from gems_dropout.runtime.targets import target
+from gems_dropout.stock.fused_calls import StandingIn, on_stocks_mask
+from gems_dropout.tiling.batches import broadcast_to
+from gems_dropout.tiling.rows import row_runs
+from gems_dropout.tiling.strides import cdiv, row_major
+
+NAME = "softmax, dropout, matmul"
+
+# Below these, either way takes the GPU less time than it takes the host.
+FEW_SCORES, FEW_PASSES = 2**20, 128
+MAX_PADDING = 4  # a tile's elements over those of the scores in it
+SCORES_IN_A_PASSES_TIME = 2**15  # that stock gets through while one program of ours takes one tile
+
+_NO_TERM = Term(None, ())
+_NO_FILL = Fill(_NO_TERM, fills_if=True, is_first=False, value=0.0, dtype=torch.float32)
+
+
+def _check_speed(problem: Problem, chip: Chip) -> None:
+    if not chip.has_tensor_cores:
+        raise Declined("on a GPU below sm_80, stock is quicker")
+    (queries, keys), count = problem.shape[-2:], math.prod(problem.shape)
+    forward, backward = problem.tiling(FORWARD, chip), problem.tiling(BACKWARD, chip)
+    padded = cdiv(queries, forward.queries) * forward.queries * cdiv(keys, forward.keys) * forward.keys
+    if count > FEW_SCORES and padded > MAX_PADDING * queries * keys:
+        raise Declined("stock is quicker for so few queries or keys")
+    passes = 2 * cdiv(keys, forward.keys) + cdiv(queries, backward.queries)
+    if passes > FEW_PASSES and count < passes * SCORES_IN_A_PASSES_TIME and not chip.interpreted:
+        raise Declined("stock is quicker for so few and so long rows or columns")
+
+
+@dataclasses.dataclass
+class _Attended(Folding, Struct, Generic[T]):
+    input: T
+    values: T
+    bias: T | None
+    second_bias: T | None
+    mask: T | None
+    filler_tensor: T | None
+    filler_dtype: torch.dtype
+    dropped_dtype: torch.dtype
+
+    def as_call(self: "_Attended[TensorSpec]", device: torch.device) -> StandingIn:
+        if not 0 < self.values.shape[-1] <= MAX_WIDTH:
+            raise Declined(f"its values are empty, or more than {MAX_WIDTH} wide")
+        _check_speed(Problem(self.shape, self.values.shape[-1], self.dtype, self.tf32), target.chip(device))
+        steps = self.replaced(filler=rounded(self.filler, self.filler_dtype))
+        call = FoldedCall(self.input, self.values, self.bias, self.second_bias, self.mask, self.filler_tensor, steps)
+        return StandingIn(call, dropped=TensorSpec(-1, self.dropped_dtype, self.shape, row_major(self.shape)))
+
+
+_fused = on_stocks_mask(NAME, FOLDED_ATTENTION, _Attended, masks=("mask",))
+
+
+def _values_as_stock_saves_them(product: Product) -> Tensor:
+    """Where that is a copy, the program may write the values, and a view does not keep the queries and keys alive."""
+    values, batch = product.values, product.weights.shape[:-2]
+    if values.dtype == product.dtype:
+        spec = broadcast_to(TensorSpec(-1, values.dtype, values.shape, values.stride()), (*batch, *values.shape[-2:]))
+        if len(row_runs(spec.shape[:-1], spec.strides[:-1])) == 1:
+            return values
+    return values.to(product.dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def attend(product: Product, p: float, returned: Traced | None) -> tuple[Tensor, Tensor | None] | Declined:
+    """The output, and the `returned` weights if there are any."""
+    values, traced = _values_as_stock_saves_them(product), product.weights
+    outcome = _run(product._replace(values=values), p, returned)
+    if isinstance(outcome, Declined) or not returned:
+        return outcome if isinstance(outcome, Declined) else (outcome, None)
+    output, weights, signed = outcome
+    if returned.is_detached or not any(
+        each.requires_grad for each in (traced.scores, *[bias.tensor for bias in traced.biases])
+    ):
+        return output, weights.detach()
+    if weights.requires_grad and any(each is returned for each in (traced, *traced.lineage)):
+        attended = Attended(output, weights, signed, values, 1 / (1 - p), returned.phase is Phase.DROPPED)
+        output = output_made_from_weights(attended)
+    return output, weights
+
+
+def _run(product: Product, p: float, returned: Traced | None) -> Any:
+    traced, fill = product.weights, product.weights.fill or _NO_FILL
+    bias, second_bias, *_ = *traced.biases, _NO_TERM, _NO_TERM
+    is_filler_a_tensor = isinstance(fill.value, Tensor)
+    return _fused(
+        p,
+        input=traced.scores,
+        values=product.values,
+        shape=tuple(traced.shape),
+        scale=float(traced.scale),
+        bias=bias.tensor,
+        bias_frame=bias.frame,
+        second_bias=second_bias.tensor,
+        second_bias_frame=second_bias.frame,
+        mask=fill.mask.tensor,
+        mask_frame=fill.mask.frame,
+        fills_if=fill.fills_if,
+        fills_first=fill.is_first and bool(traced.biases),
+        filler=0.0 if is_filler_a_tensor else float(fill.value),
+        filler_tensor=fill.value if is_filler_a_tensor else None,
+        filler_dtype=fill.dtype,
+        narrow_steps=traced.narrow_steps,
+        dropped_dtype=traced.dropped_dtype,
+        weights_shape=tuple(returned.shape) if returned else (),
+        weights_dtype=returned.dtype if returned else None,
+        weights_are_dropped=not returned or returned.phase is Phase.DROPPED,
+        dtype=product.dtype,
+        tf32=uses_tf32(product.dtype),
+    )

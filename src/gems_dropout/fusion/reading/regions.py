@@ -1,0 +1,44 @@
+"""A region is a run of instructions from attention's scores to their product with the values. It may hold `if`s."""
+
+import dataclasses
+from collections.abc import Collection
+
+from gems_dropout.fusion.reading.lowering import Instruction, Kind
+from gems_dropout.fusion.reading.method import Method
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    first: Instruction
+    scores: str  # the variable that holds them before the first instruction, or holds a method of theirs
+    last: Instruction  # the product
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return self.first.block.instructions[self.first.index : self.last.index + 1]
+
+    def needed(self, method: Method, assigned: Collection[str]) -> list[str]:
+        """Those of its variables and temporaries that can be read afterwards, but for its result."""
+        last = self.last
+        overwritten = last.user.variable if last.user and last.user.kind is Kind.STORE else None
+        is_read = method.liveness.is_read_after
+        variables = [
+            each for each in assigned if each != overwritten and (method.is_shared(each) or is_read(last, each))
+        ]
+        return variables + [
+            each.temporary for each in self.instructions[:-1] if each.user and each.user.index > last.index
+        ]
+
+    def released(self, method: Method, assigned: Collection[str]) -> list[str]:
+        """The variables whose values it may have let go of, and that nothing reads again."""
+        earlier = [
+            operand.temporary
+            for each in self.instructions
+            for operand in each.operands
+            if operand.index < self.first.index
+        ]
+        needed = self.needed(method, assigned)
+        return earlier + [each for each in assigned if each not in needed and not method.is_shared(each)]
+
+
+Regions = tuple[Region, ...]  # that end in one product, the widest first

@@ -1,0 +1,67 @@
+"""Gives the weights that a fused attention returns the gradient that they have in stock.
+
+There the output is made from the weights, so a hook, `retain_grad` and `autograd.grad` see the product's share of their
+gradient. Our kernel never writes that share. So it is computed apart in a backward pass in which somebody can see it.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gems_dropout.runtime.private import torch_private
+
+
+class Attended(NamedTuple):
+    """The fused op's results, and what its product took."""
+
+    output: Tensor
+    weights: Tensor
+    signed: Tensor
+    values: Tensor
+    scale: float  # the dropout's
+    weights_are_dropped: bool
+
+
+class _Audience:
+    """It does not keep the weights alive. Their hooks outlive them."""
+
+    def __init__(self, weights: Tensor) -> None:
+        with weights.register_hook(print) as handle:
+            self._weights, self._hooks = weakref.ref(weights), handle.hooks_dict_ref()
+
+    def is_watching(self) -> bool:
+        weights = self._weights()
+        return bool(self._hooks) or (
+            weights is not None and (weights.retains_grad or not torch_private.is_plain_backward())
+        )
+
+
+class _MadeFromWeights(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, weights: Tensor, values: Tensor, attended: Attended) -> Tensor:
+        ctx.save_for_backward(attended.signed, values)
+        ctx.shape, ctx.scale, ctx.are_dropped = weights.shape, attended.scale, attended.weights_are_dropped
+        return output.detach()
+
+    @staticmethod
+    @torch_private.hidden_from_dynamo
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        if not ctx.audience.is_watching():
+            return grad, None, None, None
+        signed, values = ctx.saved_tensors
+        signed, grad_weights = signed[..., : values.shape[-2]], grad @ values.mT
+        if not ctx.are_dropped:
+            grad_weights = grad_weights * ctx.scale * ~(signed < 0)
+        grad_values = (signed.clamp(min=0).mT @ grad * ctx.scale).sum_to_size(values.shape)
+        return grad.new_zeros(()).expand_as(grad), grad_weights.reshape(ctx.shape), grad_values, None
+
+
+_apply = torch_private.applier(_MadeFromWeights)
+
+
+def output_made_from_weights(attended: Attended) -> Tensor:
+    output = _apply(attended.output, attended.weights, attended.values, attended)
+    output.grad_fn.audience = _Audience(attended.weights)
+    return output
