@@ -68,6 +68,11 @@ class Activated(Block):
         return self.dropout(F.gelu(self.dense(x)))
 
 
+class Attending(Block):
+    def forward(self, x):
+        return self.dropout((x * 0.5).softmax(-1)) @ self.dense.weight
+
+
 class Projected(Block):
     def forward(self, x):
         return self.down(self.dropout(x))
@@ -108,6 +113,7 @@ ON_STOCKS_STREAM = {
     "launcher, in place": lambda: lambda x: ops.dropout_(x * 1, 0.3),
     "fuse, norm": lambda: gems_dropout.fuse(seeded(Normed)),
     "fuse, activation": lambda: gems_dropout.fuse(seeded(Activated)),
+    "fuse, attention": lambda: gems_dropout.fuse(seeded(Attending)),
     "fuse, linear": lambda: gems_dropout.fuse(seeded(Projected)),
     "compiled": lambda: compiled(squared),
     "compiled checkpoint": lambda: compiled(lambda x: checkpoint(squared, x, use_reentrant=False)),

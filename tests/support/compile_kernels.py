@@ -1,4 +1,4 @@
-"""Compiles every kernel, on every walk, for a GPU that need not be present: `compile_kernels.py sm_90 [--quick|--small]`.
+"""Compiles every kernel, on every walk, for a GPU that may be absent: `compile_kernels.py sm_90 [--quick|--small]`.
 
 It makes an H100's plans for untouched CPU memory, compiles their launches, and prints a JSON line for each. It must
 run without TRITON_INTERPRET, and with GEMS_DROPOUT_NATIVE=0.

@@ -175,9 +175,10 @@ def test_an_assertion_carries_its_message():
 
 def test_a_backward_tells_whether_it_may_ask_for_any_gradient():
     input, seen = leaf(2), []
-    input.register_hook(lambda grad: seen.append(torch_private.is_plain_backward()))
-    input.sum().backward()
-    torch.autograd.grad(input.sum(), input)
+    total = input.sum()
+    total.grad_fn.register_hook(lambda *grads: seen.append(torch_private.is_plain_backward()))
+    total.backward()
+    torch.autograd.grad(total, input)
     assert seen == [True, False]
 
 

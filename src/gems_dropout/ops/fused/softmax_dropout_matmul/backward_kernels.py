@@ -66,7 +66,7 @@ def _softmax_at(
 ) -> tuple:
     """And what `dropped` makes of it."""
     if source.signed is not None:
-        signed = load_at(source.signed, tile)
+        signed = _plus_zeros(load_at(source.signed, tile), zeros)
         softmax, kept = tl.abs(signed), tl.abs(signed) + signed
     else:
         top = tl.where(tile[1] < tiles.queries, load_per_query(source.tops_ptr, tiles, tile[0], tile[1]), float("inf"))

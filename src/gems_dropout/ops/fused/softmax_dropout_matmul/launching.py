@@ -87,8 +87,12 @@ class Launcher(NamedTuple):
         state, words = (self.mask.state, bit_words(self.mask, self.problem.shape)) if draws else (State(), None)
         return Dropout(state, words, scale, constant(draws))
 
-    def _tiled(self, logits: Logits, tiling: Tiling) -> Logits:
-        return logits._replace(is_ragged=constant(bool(self.problem.shape[-1] % tiling.keys)))
+    def _specialised(self, logits: Logits, tiling: Tiling) -> Logits:
+        fraction, exponent = math.frexp(logits.scale or 0)
+        is_ragged = bool(self.problem.shape[-1] % tiling.keys)
+        return logits._replace(
+            is_scale_exact=constant(fraction == 0.5 and exponent <= 0), is_ragged=constant(is_ragged)
+        )
 
     def _launch(self, kernel: object, arguments: tuple, tiling: Tiling, *, along_keys: bool) -> None:
         chip, problem, pattern = self.draft.chip, self.problem, self.mask.pattern
@@ -114,7 +118,14 @@ class Launcher(NamedTuple):
     ) -> None:
         rows = matrices(self.problem.per_matrix(values))
         tiling = self.problem.tiling(FORWARD, self.draft.chip)
-        arguments = (matrices(output), written, precise, self._tiled(logits, tiling), rows, self._dropout(draws=True))
+        arguments = (
+            matrices(output),
+            written,
+            precise,
+            self._specialised(logits, tiling),
+            rows,
+            self._dropout(draws=True),
+        )
         self._launch(softmax_dropout_matmul_kernel, arguments, tiling, along_keys=True)
 
     def backward(
@@ -122,7 +133,7 @@ class Launcher(NamedTuple):
     ) -> None:
         draft, problem, dropout = self.draft, self.problem, self._dropout(draws=source.signed is None)
         tiling, means = problem.tiling(BACKWARD, draft.chip), None
-        source = source._replace(logits=self._tiled(source.logits, tiling))
+        source = source._replace(logits=self._specialised(source.logits, tiling))
         if values and (wanted.scores or any(each for each, _ in wanted.biases)):
             means = empty_rows(draft, torch.float32, problem.shape[:-1])
             again = (source, dropout) if incoming.weights else (None, None)

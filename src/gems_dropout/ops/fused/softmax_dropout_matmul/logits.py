@@ -28,6 +28,7 @@ class Logits(NamedTuple):
     filling: Filling
     # How many of the scale and the two biases round to the scores' dtype, as stock's do. A sum may then overflow.
     narrow_steps: tl.constexpr
+    is_scale_exact: KernelArgument = None  # as a power of two is, up to 1
     is_ragged: KernelArgument = None  # whether the last tile may reach beyond the last key
 
 
@@ -65,7 +66,9 @@ def logits_at(tile: tl.tuple, logits: Logits) -> tl.tensor:
     """-inf beyond the last key."""
     value = load_at(logits.scores, tile)
     if logits.scale is not None:
-        value = _rounded(value * tl.full((), logits.scale, tl.float32), logits, 0)
+        value *= tl.full((), logits.scale, tl.float32)
+        if not logits.is_scale_exact:
+            value = _rounded(value, logits, 0)
     value = _filled(value, tile, logits.filling, True)
     if logits.bias is not None:
         value = _rounded(value + load_at(logits.bias, tile), logits, 1)
