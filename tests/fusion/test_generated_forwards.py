@@ -1,6 +1,6 @@
 """`fuse` is tested as a compiler is: generated modules must do what their unfused twins do.
 
-GEMS_DROPOUT_FORWARDS says how many there are.
+GEMS_DROPOUT_FORWARDS says how many there are. Half as many again write out attention.
 """
 
 import collections
@@ -59,7 +59,7 @@ def run(model, call):
             model.events.append(type(error))
             return x * 1, model.kept * 1
 
-    inputs = leaf(4, 8, dtype=torch.float64), leaf(4, 8, dtype=torch.float64, seed=1)
+    inputs = [leaf(4, 8, dtype=model.table.dtype, seed=seed) for seed in (0, 1)]
     torch.manual_seed(0)
     with stock():
         outputs = call(model, function, *inputs)
@@ -71,26 +71,29 @@ def run(model, call):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("share", range(SHARES))
-def test_a_generated_module_does_what_its_twin_does(tmp_path, monkeypatch, share):
+@pytest.mark.parametrize(("share", "attends"), [*[(share, False) for share in range(SHARES)], (0, True), (1, True)])
+def test_a_generated_module_does_what_its_twin_does(tmp_path, monkeypatch, share, attends):
     counts = collections.Counter()
+    dtype, tolerance = (torch.float32, 1e-4) if attends else (torch.float64, 1e-7)  # No attention kernel takes fp64.
     monkeypatch.setattr(saved_inputs, "MAX_BYTES_ALWAYS_COPIED", 0)
 
     @hypothesis.seed(share)
     @hypothesis.settings(max_examples=FORWARDS // SHARES, database=None)
-    @hypothesis.given(programs())
+    @hypothesis.given(programs(attends=attends))
     def check(program):
         call = [plainly, under_hooks, checkpointed, with_a_hook_in_forward_alone][counts["forwards"] % 4]
         counts["forwards"] += 1
         make = module_from(program, tmp_path / f"generated_{counts['forwards']}.py").Model
         hypothesis.note(program[program.index("class Parent") :])
-        expected, fused = run(seeded(make).double(), plainly), gems_dropout.fuse(seeded(make).double())
+        expected, fused = run(seeded(make).to(dtype), plainly), gems_dropout.fuse(seeded(make).to(dtype))
         for _ in range(2):  # The second step saves no copies.
             found = run(fused, call if expected.gradients else plainly)
             assert found.events == expected.events and torch.equal(found.generator, expected.generator)
-            torch.testing.assert_close(found.values, expected.values, rtol=1e-7, atol=1e-7)
+            torch.testing.assert_close(found.values, expected.values, rtol=tolerance, atol=tolerance)
             if expected.gradients:
-                torch.testing.assert_close(found.gradients, expected.gradients, rtol=1e-6, atol=1e-6)
+                torch.testing.assert_close(
+                    found.gradients, expected.gradients, rtol=10 * tolerance, atol=10 * tolerance
+                )
         counts["ran a kernel"] += id(fused) in records and records[id(fused)].kernels_run > 0
         counts["compared gradients"] += bool(expected.gradients)
 

@@ -23,6 +23,8 @@ class Parts(nn.Module):
         self.block = nn.Sequential(self.dense, self.relu, self.drop, nn.Identity(), self.plain)
         self.table, self.tables = nn.Parameter(torch.randn(4, 8)), nn.ParameterList([torch.randn(4, 8)])
         nn.utils.parametrize.register_parametrization(self.tables, "0", nn.Dropout())
+        self.softmax = nn.Softmax(-1)
+        self.register_buffer("flags", torch.eye(4, 8, dtype=torch.bool))
         self.hooked.register_forward_hook(self.meddle)
         self.reset()
 
@@ -73,6 +75,28 @@ _ACTIVATIONS = ("self.relu({})", "self.gelu({})", "({}).relu()", "F.silu({})", "
 _SUMS = ("({} + {other})", "({other} + {})", "torch.add({other}, {})", "({}).add({other})")
 _NORMS = ("self.norm({})", "self.rms({})", "F.layer_norm({}, (8,), eps=self.gain * self.gain)")
 _PATTERNS = ((_DROPOUTS, _SUMS, _NORMS), (_DROPOUTS, _SUMS), (_ACTIVATIONS, _DROPOUTS), (_DROPOUTS, _LINEARS))
+_FOLDED = (
+    *(
+        "({} * self.gain)",
+        "(2 * {})",
+        "({} / 3)",
+        *_SUMS,
+        "({}).view(1, 4, 8).view(4, 8)",
+        "({}).float()",
+        "({}).tanh()",
+    ),
+    *(
+        "({}).masked_fill(self.flags, -9.0)",
+        "torch.where(~self.flags, {}, -2.0)",
+        "({} * 1).masked_fill_(self.flags, 0)",
+    ),
+)
+_SOFTMAXES = (*["({}).softmax(-1)", "F.softmax({}, dim=1)"] * 3, "torch.softmax({}, 0)", "self.softmax({})")
+_PRODUCTS = (
+    *["({} @ self.dense.weight)", "({}).matmul(self.plain.weight.T)"] * 2,
+    "torch.matmul({}, {other}.detach().repeat(2, 1))",
+)
+_ATTENTION = tuple((*[_FOLDED] * count, _SOFTMAXES, _DROPOUTS, _PRODUCTS) for count in range(4))
 _OPERANDS = (
     *["{a}"] * 12,
     "self.table",
@@ -140,9 +164,9 @@ _CLOSURES = (
 
 
 class _Writer:
-    def __init__(self, random, calls):
+    def __init__(self, random, calls, patterns=_PATTERNS):
         """`calls` are templates that reach the other methods."""
-        self._random, self._calls = random, calls
+        self._random, self._calls, self._patterns = random, calls, patterns
 
     def _one_of(self, choices):
         return self._random.choice(choices)
@@ -157,7 +181,9 @@ class _Writer:
         return self._filled(self._one_of(_OPERANDS))
 
     def _steps(self):
-        steps = [_LINEARS] * self._now_and_then(2) + [*self._one_of(_PATTERNS)] + [_LINEARS] * self._now_and_then(5)
+        steps = (
+            [_LINEARS] * self._now_and_then(2) + [*self._one_of(self._patterns)] + [_LINEARS] * self._now_and_then(5)
+        )
         return [self._one_of(self._calls if self._calls and self._now_and_then(6) else each) for each in steps]
 
     def _chain(self, value, steps, depth, in_loop):
@@ -171,6 +197,9 @@ class _Writer:
             if at == len(steps) - 1 or self._now_and_then(2):
                 lines.append(f"{(variable := self._one_of(_VARIABLES))} = {value}")
                 value = variable
+                if self._patterns is _ATTENTION and at < len(steps) - 2 and self._now_and_then(4):
+                    flag, folded = self._one_of(["yes", "no"]), self._one_of(_FOLDED[:3]).format(value)
+                    lines.append(f"if self.{flag}:\n    {value} = {folded}")
                 if self._now_and_then(8):
                     lines.append(self._statement(depth, in_loop))
                 if depth < 3 and steps[at + 1 :] and self._now_and_then(8):
@@ -219,9 +248,10 @@ class _Writer:
 
 
 @st.composite
-def programs(draw):
+def programs(draw, *, attends=False):
     """The text of a Python module with a class `Model`, which takes two tensors of the shape (4, 8)."""
     random = draw(st.randoms(use_true_random=True))  # Drawing each choice gives many programs that are nearly alike.
     calls = ("self.helper({})", "self.helper({}, r={other})", "self.helper(*[{}])", "super().forward({}, {other})")
     helper, parent = (_Writer(random, calls=()).method(is_helper=True) for _ in range(2))
-    return PRELUDE.format(forward=_Writer(random, calls).method(is_helper=False), helper=helper, parent=parent)
+    forward = _Writer(random, (), _ATTENTION) if attends else _Writer(random, calls)
+    return PRELUDE.format(forward=forward.method(is_helper=False), helper=helper, parent=parent)
