@@ -178,16 +178,26 @@ def attention_takes_sharded_batches_heads_and_queries(line, grid):
     def attend(scores, rows, bias):
         return functional.softmax_dropout_matmul(scores, rows, 0.3, bias=bias, key=1)
 
-    tensors, grad = [leaf(4, 2, 5, 7), leaf(4, 1, 7, 3, seed=1), leaf(2, 5, 7, seed=2)], values(4, 2, 5, 3)
+    tensors, grad = [leaf(4, 4, 8, 7), leaf(4, 1, 7, 3, seed=1), leaf(4, 8, 7, seed=2)], values(4, 4, 8, 3)
     whole = attend(*tensors)
     expected = [whole, *torch.autograd.grad(whole, tensors, grad)]
-    for mesh, placements in [*[(line, [Shard(dim)]) for dim in range(3)], (grid, [Shard(0), Shard(2)])]:
-        leaves = [
-            shard(each, mesh, placements if at == 0 else [Replicate()] * mesh.ndim) for at, each in enumerate(tensors)
-        ]
+    # The placements of the scores, the values and the bias.
+    for placements in [
+        (Shard(0), Shard(0), Replicate()),
+        (Shard(1), Replicate(), Shard(0)),
+        (Shard(2), Replicate(), Shard(1)),
+    ]:
+        leaves = [shard(each, line, [placement]) for each, placement in zip(tensors, placements, strict=True)]
         output = attend(*leaves)
-        actual = [output, *torch.autograd.grad(output, leaves, shard(grad, mesh, placements))]
-        torch.testing.assert_close([each.full_tensor() for each in actual], expected, rtol=1e-4, atol=1e-4)
+        actual = [output, *torch.autograd.grad(output, leaves, shard(grad, line, placements[:1]))]
+        for ours, theirs, placement in zip(actual, expected, (placements[0], *placements), strict=True):
+            if placement.is_shard():
+                torch.testing.assert_close(
+                    ours.to_local(), shard(theirs, line, [placement]).to_local(), rtol=1e-4, atol=1e-4
+                )
+            else:
+                assert ours.placements == (Partial(),)
+                torch.testing.assert_close(sum(gathered(ours.to_local())), theirs.cpu(), rtol=1e-4, atol=1e-4)
     with pytest.raises(ValueError, match="last dimension"):
         attend(shard(tensors[0], line, [Shard(3)]), shard(tensors[1], line, [Replicate()]), None)
     with pytest.raises(ValueError, match="values must be one too"):

@@ -107,8 +107,8 @@ def test_a_second_derivative_reaches_every_operand(precision, base, is_linear):
 def test_a_layer_is_one_autograd_node(precision, rank):
     dtypes, model = PRECISIONS[precision], gems_dropout.fuse(lora(None, precision, r=rank))
     with torch.autocast(DEVICE.type, dtypes.autocast, enabled=bool(dtypes.autocast)):
-        node = model(leaf(5, INPUTS, dtype=dtypes.base)).grad_fn
-    assert [type(each).__name__ for each, _ in node.next_functions if each] == ["AccumulateGrad"] * 3
+        output = model(leaf(5, INPUTS, dtype=dtypes.base))
+    assert [type(each).__name__ for each, _ in output.grad_fn.next_functions if each] == ["AccumulateGrad"] * 3
 
 
 @pytest.mark.parametrize("rank", [8, 136])
