@@ -24,18 +24,9 @@ class Attended(NamedTuple):
     weights_are_dropped: bool
 
 
-class _Audience:
-    """It does not keep the weights alive. Their hooks outlive them."""
-
-    def __init__(self, weights: Tensor) -> None:
-        with weights.register_hook(print) as handle:
-            self._weights, self._hooks = weakref.ref(weights), handle.hooks_dict_ref()
-
-    def is_watching(self) -> bool:
-        weights = self._weights()
-        return bool(self._hooks) or (
-            weights is not None and (weights.retains_grad or not torch_private.is_plain_backward())
-        )
+def _is_watched(weights: Tensor | None, hooks: dict) -> bool:
+    """The weights are None once nobody holds them."""
+    return bool(hooks) or (weights is not None and (weights.retains_grad or not torch_private.is_plain_backward()))
 
 
 class _MadeFromWeights(torch.autograd.Function):
@@ -43,12 +34,13 @@ class _MadeFromWeights(torch.autograd.Function):
     def forward(ctx: Any, output: Tensor, weights: Tensor, values: Tensor, attended: Attended) -> Tensor:
         ctx.save_for_backward(attended.signed, values)
         ctx.shape, ctx.scale, ctx.are_dropped = weights.shape, attended.scale, attended.weights_are_dropped
+        ctx.weights, ctx.hooks = weakref.ref(weights), torch_private.future_hooks(weights)
         return output.detach()
 
     @staticmethod
     @torch_private.hidden_from_dynamo
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        if not ctx.audience.is_watching():
+        if not _is_watched(ctx.weights(), ctx.hooks):
             return grad, None, None, None
         signed, values = ctx.saved_tensors
         signed, grad_weights = signed[..., : values.shape[-2]], grad @ values.mT
@@ -62,6 +54,4 @@ _apply = torch_private.applier(_MadeFromWeights)
 
 
 def output_made_from_weights(attended: Attended) -> Tensor:
-    output = _apply(attended.output, attended.weights, attended.values, attended)
-    output.grad_fn.audience = _Audience(attended.weights)
-    return output
+    return _apply(attended.output, attended.weights, attended.values, attended)

@@ -1,11 +1,11 @@
 """A stand-in for attention's scores, which notes what is done to them and computes nothing.
 
 Each method does what PyTorch's of that name would, or raises `Unsure`: for what the kernel cannot fold in, and for what
-PyTorch would refuse.
+PyTorch would refuse. This runs on every call, so the commonest methods call few others.
 """
 
-import copy
 import enum
+import functools
 import math
 import re
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from torch import Tensor
 from gems_dropout.fusion.unsure import Unsure
 from gems_dropout.runtime.floats import autocast_type
 from gems_dropout.runtime.plan import Ints
-from gems_dropout.runtime.private.torch_private import is_plain_tensor
+from gems_dropout.runtime.private.torch_private import PLAIN_CLASSES, is_plain_tensor
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _NUMBERS = (float, int)
@@ -28,6 +28,9 @@ class Phase(enum.Enum):
     LOGITS = enum.auto()
     SOFTMAX = enum.auto()
     DROPPED = enum.auto()
+
+
+_AHEAD_OF_SOFTMAX = (Phase.SCORES, Phase.LOGITS)
 
 
 class Term(NamedTuple):
@@ -54,6 +57,7 @@ def _require(condition: object) -> None:
         raise Unsure
 
 
+@functools.lru_cache(maxsize=256)
 def _fits(shape: Ints, into: Ints) -> bool:
     return len(shape) <= len(into) and all(a in (1, b) for a, b in zip(reversed(shape), reversed(into), strict=False))
 
@@ -72,71 +76,71 @@ class Traced:
     lineage: tuple["Traced", ...] = ()  # the earlier ones from which it was made
 
     def __init__(self, scores: Tensor) -> None:
-        _require(scores.dtype in _DTYPES and scores.dim() >= 2 and scores.numel())
-        self.scores, self.shape, self.dtype, self.device = scores, scores.shape, scores.dtype, scores.device
-        self.ndim = len(self.shape)
+        self.scores, self.device = scores, scores.device
+        self.shape = shape = scores.shape
+        self.dtype = self.scores_dtype = scores.dtype
+        if self.dtype not in _DTYPES or len(shape) < 2 or 0 in shape:
+            raise Unsure
 
-    def _successor(self) -> "Traced":
-        made = copy.copy(self)
-        made.lineage += (self,)
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def _successor(self, phase: Phase, *, shares_memory: bool = False) -> "Traced":
+        made = object.__new__(Traced)
+        made.__dict__ = {**self.__dict__, "phase": phase, "lineage": (*self.lineage, self)}
+        if shares_memory:
+            self.is_aliased = made.is_aliased = True
+        elif self.is_detached:
+            raise Unsure
+        else:
+            made.memory, made.is_aliased = object(), False
         return made
 
-    def _new(self) -> "Traced":
-        _require(not self.is_detached)
-        made = self._successor()
-        made.memory, made.is_aliased = object(), False
-        if made.phase is Phase.SCORES:
-            made.phase = Phase.LOGITS
-        return made
-
-    def _alias(self) -> "Traced":
-        self.is_aliased = True
-        return self._successor()
-
-    def _changed(self, *, in_place: bool) -> "Traced":
+    def _changed(self, in_place: bool) -> "Traced":
         """What a step ahead of the softmax is noted in. A write must not be seen through any other tensor."""
-        _require(self.phase is Phase.LOGITS or (self.phase is Phase.SCORES and not in_place))
-        _require(not (in_place and self.is_aliased))
-        return self if in_place else self._new()
+        if self.phase not in _AHEAD_OF_SOFTMAX or (in_place and (self.is_aliased or self.phase is Phase.SCORES)):
+            raise Unsure
+        return self if in_place else self._successor(Phase.LOGITS)
 
     def _term(self, tensor: Any, dtypes: tuple[torch.dtype, ...]) -> Term:
-        _require(is_plain_tensor(tensor) and tensor.dtype in dtypes and tensor.device == self.device)
-        _require(_fits(tensor.shape, self.shape))
+        is_usual = type(tensor) in PLAIN_CLASSES and tensor.dtype in dtypes and tensor.device == self.device
+        if not (is_usual and _fits(tensor.shape, self.shape)):
+            raise Unsure
         return Term(tensor, tuple(self.shape))
 
-    def _note_rounding(self, step: int) -> "Traced":
-        if self.dtype == self.scores.dtype:
-            self.narrow_steps = step
-        return self
-
     def mul(self, other: Any, *, in_place: bool = False) -> "Traced":
-        _require(type(other) in _NUMBERS and (other == 1 or not (self.biases or self.fill or self.scale != 1)))
-        made = self._changed(in_place=in_place)
+        if type(other) not in _NUMBERS or (other != 1 and (self.biases or self.fill or self.scale != 1)):
+            raise Unsure
+        made = self._changed(in_place)
         made.scale *= other
-        return made if other == 1 else made._note_rounding(1)
+        if other != 1 and made.dtype is made.scores_dtype:
+            made.narrow_steps = 1
+        return made
 
     def div(self, other: Any, *, in_place: bool = False) -> "Traced":
-        _require(type(other) in _NUMBERS)
-        return self.mul(1 / other, in_place=in_place)
+        return self.mul(1 / other if type(other) in _NUMBERS else None, in_place=in_place)
 
     def add(self, other: Any, *, in_place: bool = False) -> "Traced":
-        _require(len(self.biases) < 2 and (not self.fill or self.fill.is_first))
-        term, made = self._term(other, _DTYPES), self._changed(in_place=in_place)
+        if len(self.biases) == 2 or (self.fill and not self.fill.is_first):
+            raise Unsure
+        term, made = self._term(other, _DTYPES), self._changed(in_place)
         made.biases += (term,)
-        if other.dim() and not in_place:
-            made.dtype = torch.promote_types(made.dtype, other.dtype)
-        return made._note_rounding(1 + len(made.biases))
+        if other.dtype is not made.dtype and other.dim() and not in_place:
+            made.dtype = torch.float32
+        if made.dtype is made.scores_dtype:
+            made.narrow_steps = 1 + len(made.biases)
+        return made
 
     def masked_fill(self, mask: Any, value: Any, *, in_place: bool = False, fills_if: bool = True) -> "Traced":
         if type(value) in _NUMBERS:
-            _require(math.isinf(value) or abs(value) <= torch.finfo(self.dtype).max)
+            is_taken = math.isinf(value) or abs(value) <= torch.finfo(self.dtype).max
         else:
-            _require(
-                is_plain_tensor(value) and not value.dim() and not value.requires_grad and value.dtype == self.dtype
-            )
-            value = value if value.device == self.device else value.item()
-        _require(not self.fill)
-        term, made = self._term(mask, (torch.bool,)), self._changed(in_place=in_place)
+            is_taken = is_plain_tensor(value) and value.dtype == self.dtype and not (value.dim() or value.requires_grad)
+            value = value.item() if is_taken and value.device != self.device else value
+        if self.fill or not is_taken:
+            raise Unsure
+        term, made = self._term(mask, (torch.bool,)), self._changed(in_place)
         made.fill = Fill(term, fills_if, not self.biases, value, self.dtype)
         return made
 
@@ -144,28 +148,32 @@ class Traced:
         return self.masked_fill(condition, other, fills_if=False)
 
     def softmax(self, dim: Any, dtype: Any = None) -> "Traced":
-        _require(type(dim) is int and dim in (-1, self.ndim - 1) and dtype in (None, torch.float32, self.dtype))
-        made = self._changed(in_place=False)
-        made.phase, made.softmax_call = Phase.SOFTMAX, made.memory
-        is_widened = self.device.type == "cuda" and torch.is_autocast_enabled("cuda")
-        made.dtype = dtype or (torch.float32 if is_widened else self.dtype)
+        is_last = type(dim) is int and (dim == -1 or dim == self.ndim - 1)
+        if not is_last or dtype not in (None, torch.float32, self.dtype) or self.phase not in _AHEAD_OF_SOFTMAX:
+            raise Unsure
+        made = self._successor(Phase.SOFTMAX)
+        made.softmax_call = made.memory
+        made.dtype = dtype or (
+            torch.float32 if self.scores.is_cuda and torch.is_autocast_enabled("cuda") else self.dtype
+        )
         return made
 
     def dropout(self) -> "Traced":
-        _require(self.phase is Phase.SOFTMAX)
-        made = self._new()
-        made.phase, made.dropped_dtype = Phase.DROPPED, self.dtype
+        if self.phase is not Phase.SOFTMAX:
+            raise Unsure
+        made = self._successor(Phase.DROPPED)
+        made.dropped_dtype = self.dtype
         return made
 
     def to(self, dtype: Any) -> "Traced":
-        if type(dtype) is Traced or is_plain_tensor(dtype):
-            _require(dtype.device == self.device)
-            dtype = dtype.dtype
+        if type(dtype) is Traced or type(dtype) in PLAIN_CLASSES:
+            dtype = dtype.dtype if dtype.device == self.device else None
         if dtype is self.dtype or (type(dtype) is torch.device and dtype == self.device):
             return self
-        is_weights = self.phase in (Phase.SOFTMAX, Phase.DROPPED)
-        _require(type(dtype) is torch.dtype and dtype in (_DTYPES if is_weights else (torch.float32,)))
-        made = self._new()
+        is_ahead = self.phase in _AHEAD_OF_SOFTMAX
+        if type(dtype) is not torch.dtype or dtype not in ((torch.float32,) if is_ahead else _DTYPES):
+            raise Unsure
+        made = self._successor(Phase.LOGITS if is_ahead else self.phase)
         made.dtype = dtype
         return made
 
@@ -176,16 +184,16 @@ class Traced:
         count = self.scores.numel()
         shape = torch.Size([count // -math.prod(sizes) if each == -1 else each for each in sizes])
         _require(shape.numel() == count and shape[-2:] == self.shape[-2:])
-        made = self.contiguous()._alias()
-        made.shape, made.ndim = shape, len(shape)
+        made = self.contiguous()._successor(self.phase, shares_memory=True)
+        made.shape = shape
         return made
 
     def contiguous(self) -> "Traced":
-        _require(self.phase in (Phase.SOFTMAX, Phase.DROPPED) or self.scores.is_contiguous())
+        _require(self.phase not in _AHEAD_OF_SOFTMAX or self.scores.is_contiguous())
         return self
 
     def detach(self) -> "Traced":
-        made = self._alias()
+        made = self._successor(self.phase, shares_memory=True)
         made.is_detached = True
         return made
 
@@ -193,11 +201,13 @@ class Traced:
         return self.shape if dim is None else self.shape[dim]
 
     def matmul(self, values: Any) -> Product:
-        _require(is_plain_tensor(values) and values.dim() >= 2 and values.shape[-2] == self.shape[-1])
-        _require(values.dtype in _DTYPES and _fits(values.shape[:-2], self.shape[:-2]) and not self.is_detached)
-        autocast = autocast_type(values)
-        _require(autocast or values.dtype == self.dtype)
-        return Product(self, values, autocast or values.dtype)
+        if type(values) not in PLAIN_CLASSES or self.is_detached:
+            raise Unsure
+        shape, dtype, autocast = values.shape, values.dtype, autocast_type(values)
+        is_batched = shape[-2] == self.shape[-1] and _fits(shape[:-2], self.shape[:-2])
+        if not is_batched or dtype not in _DTYPES or not (autocast or dtype is self.dtype):
+            raise Unsure
+        return Product(self, values, autocast or dtype)
 
     def bmm(self, values: Any) -> Product:
         product = self.matmul(values)
@@ -222,13 +232,13 @@ def _in_place(method: Any) -> Any:
 
 # By the names of a tensor's methods. These may come ahead of the softmax, and change the scores.
 FOLDED = {
-    **dict.fromkeys(["mul", "__mul__", "__rmul__"], lambda traced, other: traced.mul(other)),
-    **dict.fromkeys(["div", "__truediv__"], lambda traced, other: traced.div(other)),
-    **dict.fromkeys(["add", "__add__", "__radd__"], lambda traced, other: traced.add(other)),
+    **dict.fromkeys(["mul", "__mul__", "__rmul__"], Traced.mul),
+    **dict.fromkeys(["div", "__truediv__"], Traced.div),
+    **dict.fromkeys(["add", "__add__", "__radd__"], Traced.add),
     **dict.fromkeys(["mul_", "__imul__"], _in_place(Traced.mul)),
     **dict.fromkeys(["div_", "__itruediv__"], _in_place(Traced.div)),
     **dict.fromkeys(["add_", "__iadd__"], _in_place(Traced.add)),
-    "masked_fill": lambda traced, mask, value: traced.masked_fill(mask, value),
+    "masked_fill": Traced.masked_fill,
     "masked_fill_": _in_place(Traced.masked_fill),
     "where": Traced.where,
     **dict.fromkeys(["to", "type"], Traced.to),

@@ -60,8 +60,8 @@ def keep_tile(state: State, draw: tl.tensor, words: BitWords, tile: tl.tuple) ->
     bits = tl.sum(_four_bits(state, draw, (first >> 2)[None, :, :] + lane, words) << (4 * lane).to(tl.uint32), 0)
     if not words.rows_start_blocks:
         skipped, beyond = (first & 3).to(tl.uint32), _four_bits(state, draw, (first >> 2) + WORD // 4, words)
-        bits = (bits >> skipped) | (beyond << 1 << (WORD - 1 - skipped))  # A shift by 32 is undefined.
+        bits = (bits >> skipped) | (beyond << 1 << (skipped ^ 31))  # by 32 - skipped, but a shift by 32 is undefined
     place = tl.arange(0, WORD).to(tl.uint32)[None, None, :]
     own_byte = bits[:, :, None] >> (place & 24)  # Eight neighbours share this shift.
-    own = (own_byte << (_BIT_OF_KEPT - (place & 7))) & _KEPT_AS_BITS
+    own = (own_byte << ((place & 7 ^ 7) + (_BIT_OF_KEPT - 7))) & _KEPT_AS_BITS
     return tl.reshape(own, (row.shape[0], COLUMNS)).to(tl.float32, bitcast=True)

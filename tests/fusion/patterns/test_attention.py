@@ -327,12 +327,13 @@ def test_a_function_whose_code_or_defaults_change_runs_as_it_is_now(build):
         ((2**15, 1, 8, 8), {}, "so few queries or keys"),
         ((1, 1, 1, 8192), {"interpreted": False}, "so few and so long"),
         ((1, 1, 8, 8), {"has_tensor_cores": False}, "below sm_80"),
+        ((1, 1, 8, 8), {}, "more than 128 wide"),
     ],
 )
 def test_it_declines_where_stock_is_quicker(build, set_chip, shape, chip, reason):
     set_chip(**chip)
     model = gems_dropout.fuse(build(END))
-    model(values(*shape), values(*shape[:2], shape[3], 1))
+    model(values(*shape), values(*shape[:2], shape[3], 256 if "wide" in reason else 1))
     assert reason in sites(model)[""].reason
 
 

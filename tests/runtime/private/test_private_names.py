@@ -187,3 +187,12 @@ def test_a_config_of_transformers_names_its_attention():
     assert transformers_private.attention_implementation(module) is None
     module.config = transformers.BertConfig(attn_implementation="eager")
     assert transformers_private.attention_implementation(module) == "eager"
+
+
+def test_a_tensors_hooks_can_be_seen_before_there_are_any():
+    doubled, seen = leaf(2) * 2, []
+    hooks = torch_private.future_hooks(doubled)
+    assert not hooks
+    doubled.register_hook(seen.append)
+    doubled.sum().backward()
+    assert len(hooks) == len(seen) == 1

@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_KNOWN = 8  # functions, for one call
 
@@ -16,12 +16,18 @@ def names_a_softmax(function: object) -> bool:
     )
 
 
+class _Known(NamedTuple):
+    code: types.CodeType
+    bind: Bind | None
+    twin: Any = None  # of the last function, unless that has a closure, which may hold tensors
+
+
 class Detour:
-    """For one call. It keeps no function, so a twin always has its function's present closure and defaults."""
+    """For one call."""
 
     def __init__(self, read: Callable[[Any], Bind | None]) -> None:
         self._read = read
-        self._known: dict[int, tuple[types.CodeType, Bind | None]] = {}  # by the code's id
+        self._known: dict[int, _Known] = {}  # by the code's id
 
     def instead_of(self, callee: Any) -> object:
         if type(callee) is not types.FunctionType:
@@ -29,5 +35,16 @@ class Detour:
         if (known := self._known.get(id(code := callee.__code__))) is None:
             if len(self._known) >= MAX_KNOWN:
                 self._known = {}
-            known = self._known[id(code)] = code, self._read(callee) if names_a_softmax(callee) else None
-        return known[1](callee) if known[1] else callee
+            known = self._known[id(code)] = _Known(code, self._read(callee) if names_a_softmax(callee) else None)
+        _, bind, twin = known
+        if (
+            twin
+            and twin.__globals__ is callee.__globals__
+            and twin.__defaults__ is callee.__defaults__
+            and twin.__kwdefaults__ is callee.__kwdefaults__
+        ):
+            return twin
+        twin = bind(callee) if bind else callee
+        if bind and not callee.__closure__:
+            self._known[id(code)] = known._replace(twin=twin)
+        return twin

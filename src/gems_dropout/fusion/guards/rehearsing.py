@@ -36,12 +36,15 @@ def _holds_a_stand_in(value: Any) -> bool:
 
 def _returned_weights(product: Product, needed: Sequence[object]) -> Traced | None:
     """The kernel can write one tensor of weights. Any other stand-in that is needed must be that one, detached."""
-    stand_ins: list[Any] = [each for each in needed if _holds_a_stand_in(each)]
-    if any(type(each) is not Traced or each.softmax_call is not product.weights.softmax_call for each in stand_ins):
-        raise Unsure
-    returned = min(stand_ins, key=lambda each: each.is_detached, default=None)
-    if not all(each is returned or (each.is_detached and each.memory is returned.memory) for each in stand_ins):  # type: ignore[union-attr]
-        raise Unsure
+    stand_ins: list[Any] = [*filter(_holds_a_stand_in, needed)]
+    returned = None
+    for each in stand_ins:
+        if type(each) is not Traced or each.softmax_call is not product.weights.softmax_call:
+            raise Unsure
+        if returned is None or returned.is_detached:
+            returned = each
+        if each.memory is not stand_ins[0].memory or not (each is returned or each.is_detached):
+            raise Unsure
     return returned
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from gems_dropout.fusion.guards import inert
-from gems_dropout.fusion.guards.callees import Hooked, step_of_call
+from gems_dropout.fusion.guards.callees import Hooked, makers, step_of
 from gems_dropout.fusion.guards.objections import objection_to
 from gems_dropout.fusion.reading.operations import OPERATOR_NAMES
 from gems_dropout.fusion.steps import DropoutStep, IdentityStep, SoftmaxStep
@@ -64,7 +64,7 @@ def is_einsum(function: object) -> bool:
 def _is_constant(value: Any) -> bool:
     if type(value) is slice:
         return all(map(_is_constant, (value.start, value.stop, value.step)))
-    return all(map(_is_constant, value)) if type(value) in (tuple, list) else type(value) in _CONSTANTS
+    return type(value) in _CONSTANTS or (type(value) in (tuple, list) and all(map(_is_constant, value)))
 
 
 def _are_inert(operands: Any, *, may_need_grad: bool = False) -> bool:
@@ -126,7 +126,9 @@ class Stage:
             raise Unsure
         return value
 
-    def attribute(self, owner: object, name: str) -> object:
+    def attribute(self, owner: Any, name: str) -> object:
+        if type(owner) is types.ModuleType:
+            return owner.__dict__[name]
         if type(owner) is Traced:
             return getattr(owner, name) if name in DESCRIPTIONS else BoundMethod(owner, name)
         if self.stores and any(name == stored for _, stored, _ in self.stores):
@@ -158,7 +160,7 @@ class Stage:
         return getattr(operator, name)(first, *others)
 
     def _step(self, callee: object, traced: Traced, arguments: tuple, keywords: dict) -> Traced:
-        step: Any = step_of_call(callee, *arguments, **keywords)
+        step: Any = makers[callee](*arguments, **keywords) if arguments or keywords else step_of(callee)
         if type(step) is Hooked:
             if not self._passes_over_hooks:
                 raise Stopped(step)
@@ -190,9 +192,7 @@ class Stage:
 
 def traced(value: Any) -> Traced | BoundMethod:
     """For the scores, or for a method of theirs that is about to be called."""
-    scores = value.__self__ if type(value) is types.BuiltinMethodType else value
-    if not isinstance(scores, Tensor):
-        raise Unsure
-    if not (is_plain_tensor(scores) and target.serves(scores)):
-        raise Stopped(NOT_PLAIN)
+    scores: Any = value.__self__ if type(value) is types.BuiltinMethodType else value
+    if type(scores) not in PLAIN_CLASSES or not target.serves(scores):
+        raise Stopped(NOT_PLAIN) if isinstance(scores, Tensor) else Unsure
     return Traced(scores) if scores is value else BoundMethod(Traced(scores), value.__name__)

@@ -1,6 +1,7 @@
 """`dropout(softmax(scores, -1)) @ values`, with the steps ahead of the softmax that a rehearsal has traced."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Generic
 
@@ -13,9 +14,10 @@ from gems_dropout.ops.common.structs import Struct, T
 from gems_dropout.ops.fused.softmax_dropout_matmul import FOLDED_ATTENTION, FoldedCall
 from gems_dropout.ops.fused.softmax_dropout_matmul.folded import Folding
 from gems_dropout.ops.fused.softmax_dropout_matmul.launching import BACKWARD, FORWARD, MAX_WIDTH, Problem
-from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.declining import NOT_PLAIN, Declined
 from gems_dropout.runtime.floats import rounded, uses_tf32
-from gems_dropout.runtime.plan import Chip, TensorSpec
+from gems_dropout.runtime.plan import Chip, Ints, TensorSpec
+from gems_dropout.runtime.private.torch_private import is_plain_tensor
 from gems_dropout.runtime.targets import target
 from gems_dropout.stock.fused_calls import StandingIn, on_stocks_mask
 from gems_dropout.tiling.batches import broadcast_to
@@ -26,8 +28,9 @@ NAME = "softmax, dropout, matmul"
 
 # Below these, either way takes the GPU less time than it takes the host.
 FEW_SCORES, FEW_PASSES = 2**20, 128
-MAX_PADDING = 4  # a tile's elements over those of the scores in it
-SCORES_IN_A_PASSES_TIME = 2**15  # that stock gets through while one program of ours takes one tile
+MAX_FP32_WIDTH = 128  # Beyond it the terms of the values do not fit in registers.
+MAX_PADDING = 6  # a tile's elements over those of the scores in it
+SCORES_IN_A_PASSES_TIME = 40_000  # that stock gets through while one program of ours takes one tile
 
 _NO_TERM = Term(None, ())
 _NO_FILL = Fill(_NO_TERM, fills_if=True, is_first=False, value=0.0, dtype=torch.float32)
@@ -36,6 +39,8 @@ _NO_FILL = Fill(_NO_TERM, fills_if=True, is_first=False, value=0.0, dtype=torch.
 def _check_speed(problem: Problem, chip: Chip) -> None:
     if not chip.has_tensor_cores:
         raise Declined("on a GPU below sm_80, stock is quicker")
+    if problem.precision(chip).by_terms.value and problem.width > MAX_FP32_WIDTH:
+        raise Declined(f"stock is quicker for fp32 values that are more than {MAX_FP32_WIDTH} wide")
     (queries, keys), count = problem.shape[-2:], math.prod(problem.shape)
     forward, backward = problem.tiling(FORWARD, chip), problem.tiling(BACKWARD, chip)
     padded = cdiv(queries, forward.queries) * forward.queries * cdiv(keys, forward.keys) * forward.keys
@@ -69,41 +74,44 @@ class _Attended(Folding, Struct, Generic[T]):
 _fused = on_stocks_mask(NAME, FOLDED_ATTENTION, _Attended, masks=("mask",))
 
 
-def _values_as_stock_saves_them(product: Product) -> Tensor:
-    """Where that is a copy, the program may write the values, and a view does not keep the queries and keys alive."""
-    values, batch = product.values, product.weights.shape[:-2]
-    if values.dtype == product.dtype:
-        spec = broadcast_to(TensorSpec(-1, values.dtype, values.shape, values.stride()), (*batch, *values.shape[-2:]))
-        if len(row_runs(spec.shape[:-1], spec.strides[:-1])) == 1:
-            return values
-    return values.to(product.dtype, memory_format=torch.contiguous_format, copy=True)
+@functools.lru_cache(maxsize=256)
+def _has_one_run(shape: Ints, strides: Ints, batch: Ints) -> bool:
+    """Whether stock multiplies by such values as they lie."""
+    spec = broadcast_to(TensorSpec(-1, torch.float32, shape, strides), (*batch, *shape[-2:]))
+    return len(row_runs(spec.shape[:-1], spec.strides[:-1])) == 1
 
 
 def attend(product: Product, p: float, returned: Traced | None) -> tuple[Tensor, Tensor | None] | Declined:
     """The output, and the `returned` weights if there are any."""
-    values, traced = _values_as_stock_saves_them(product), product.weights
-    outcome = _run(product._replace(values=values), p, returned)
-    if isinstance(outcome, Declined) or not returned:
-        return outcome if isinstance(outcome, Declined) else (outcome, None)
+    traced, values, dtype = product
+    if not is_plain_tensor(values):
+        return NOT_PLAIN
+    # Where stock saves a copy, the program may write the values, and a view does not keep the queries and keys alive.
+    if values.dtype != dtype or not _has_one_run(values.shape, values.stride(), traced.shape[:-2]):
+        values = values.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    outcome = _run(traced, values, p, returned)
+    if type(outcome) is not tuple:
+        return (outcome, None) if type(outcome) is Tensor else outcome
+    assert returned
     output, weights, signed = outcome
-    if returned.is_detached or not any(
-        each.requires_grad for each in (traced.scores, *[bias.tensor for bias in traced.biases])
+    if returned.is_detached or not (
+        traced.scores.requires_grad or any(each.tensor.requires_grad for each in traced.biases)
     ):
         return output, weights.detach()
-    if weights.requires_grad and any(each is returned for each in (traced, *traced.lineage)):
+    if weights.requires_grad and (returned is traced or returned in traced.lineage):
         attended = Attended(output, weights, signed, values, 1 / (1 - p), returned.phase is Phase.DROPPED)
         output = output_made_from_weights(attended)
     return output, weights
 
 
-def _run(product: Product, p: float, returned: Traced | None) -> Any:
-    traced, fill = product.weights, product.weights.fill or _NO_FILL
+def _run(traced: Traced, values: Tensor, p: float, returned: Traced | None) -> Any:
+    fill = traced.fill or _NO_FILL
     bias, second_bias, *_ = *traced.biases, _NO_TERM, _NO_TERM
     is_filler_a_tensor = isinstance(fill.value, Tensor)
     return _fused(
         p,
         input=traced.scores,
-        values=product.values,
+        values=values,
         shape=tuple(traced.shape),
         scale=float(traced.scale),
         bias=bias.tensor,
@@ -122,6 +130,6 @@ def _run(product: Product, p: float, returned: Traced | None) -> Any:
         weights_shape=tuple(returned.shape) if returned else (),
         weights_dtype=returned.dtype if returned else None,
         weights_are_dropped=not returned or returned.phase is Phase.DROPPED,
-        dtype=product.dtype,
-        tf32=uses_tf32(product.dtype),
+        dtype=values.dtype,
+        tf32=uses_tf32(values.dtype),
     )

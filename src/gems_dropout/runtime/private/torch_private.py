@@ -3,6 +3,7 @@
 Where a release lacks one, its stand-in takes the public route, or gives the answer that sends the call to stock.
 """
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -352,6 +353,15 @@ def save_under_memory_budgets(nodes_in: Callable[[Any], list]) -> bool:
 
 _function_mode_count = _find("_C._len_torch_function_stack", lambda: 1)
 _function_modes = _find("overrides._get_current_function_mode_stack", lambda: [None])
+
+
+def future_hooks(tensor: Any) -> dict:
+    """The dict that `register_hook` will fill, which outlives the tensor. That has a `grad_fn`, and no hooks yet."""
+    if not hasattr(tensor.grad_fn, "_register_hook_dict"):
+        return {"unknown": None}
+    hooks = tensor._backward_hooks = collections.OrderedDict()
+    tensor.grad_fn._register_hook_dict(tensor)
+    return hooks
 
 
 def has_function_mode() -> bool:

@@ -36,9 +36,14 @@ class Tiling(NamedTuple):
     warps: int = 4
 
 
-# By the most bytes in a row of the values' tile.
+# By the most bytes in a row of the values' tile, which counts as at least 64 wide.
 FORWARD = {128: Tiling(64, 64, stages=3), 256: Tiling(64, 64, stages=2), 1024: Tiling(64, 32, stages=2)}
-BACKWARD = {128: Tiling(64, 64, stages=3), 256: Tiling(32, 64, stages=2), 1024: Tiling(32, 32, stages=2)}
+BACKWARD = {
+    128: Tiling(64, 64, stages=3),
+    256: Tiling(32, 64, stages=2),
+    512: Tiling(32, 32, stages=2),
+    1024: Tiling(16, 32, stages=2),
+}
 LARGE_SHARED_BYTES = 160 * 1024
 ON_A_SMALL_CHIP = {128: Tiling(64, 64, stages=1), 512: Tiling(32, 32, stages=1), 1024: Tiling(16, 32, stages=1)}
 INTERPRETED = Tiling(128, 128, stages=1)
@@ -52,15 +57,25 @@ class Problem(NamedTuple):
 
     @property
     def block_width(self) -> int:
-        return max(next_power_of_2(self.width), LEAST_BLOCK)
+        return max(next_power_of_2(self.width), WORD.value)
 
     def tiling(self, tilings: dict[int, Tiling], chip: Chip) -> Tiling:
         """No larger than a matrix needs."""
         tilings = tilings if chip.shared_memory_bytes >= LARGE_SHARED_BYTES else ON_A_SMALL_CHIP
-        tiling = next(each for most, each in tilings.items() if self.block_width * self.dtype.itemsize <= most)
+        tiling = next(each for most, each in tilings.items() if max(self.block_width, 64) * self.dtype.itemsize <= most)
         tiling, (queries, keys) = INTERPRETED if chip.interpreted else tiling, map(next_power_of_2, self.shape[-2:])
         queries, keys = min(tiling.queries, max(queries, LEAST_BLOCK)), min(tiling.keys, max(keys, WORD.value))
         return tiling._replace(queries=queries, keys=keys)
+
+    def forward_tiling(self, chip: Chip, *, is_aligned: bool) -> Tiling:
+        """Triton deals an unaligned row out to its threads one by one, and then spends most of its time summing it.
+
+        It does better if the tile has the shape of the output's, whose rows are aligned.
+        """
+        tiling, width = self.tiling(FORWARD, chip), self.block_width
+        if is_aligned or chip.interpreted or width * self.dtype.itemsize > 256:
+            return tiling
+        return tiling._replace(queries=min(tiling.queries, tiling.queries * 64 // width), keys=width)
 
     def precision(self, chip: Chip) -> Precision:
         tf32 = self.tf32 and chip.has_tf32
@@ -117,7 +132,8 @@ class Launcher(NamedTuple):
         self, output: TensorSpec, written: Written, precise: PreciseOutput, logits: Logits, values: TensorSpec
     ) -> None:
         rows = matrices(self.problem.per_matrix(values))
-        tiling = self.problem.tiling(FORWARD, self.draft.chip)
+        is_aligned = written.signed is not None or logits.scores.unit.value >= 4  # The former's rows are padded.
+        tiling = self.problem.forward_tiling(self.draft.chip, is_aligned=is_aligned)
         arguments = (
             matrices(output),
             written,
