@@ -10,7 +10,6 @@ from benchmark.compiled import EAGER_MASKS
 from benchmark.contenders import COMPILED, OURS, STOCK
 from benchmark.report import HEADLINE, copies, grouped
 from benchmark.steps import DROPOUT_OFF, FUSE, RECOMPUTED, STOCK_AGAIN
-from benchmark.workloads import WORKLOADS
 
 COLOURS = {
     OURS: "#0072b2",
@@ -26,7 +25,10 @@ VARIANT_COLOURS = {
     RECOMPUTED: "#cc79a7",
     DROPOUT_OFF: "#bbbbbb",
 }
-HEADLINE_WORKLOADS = 10
+HEADLINE_WORKLOADS = (
+    *("bert 32x128", "bert 32x512", "bert 32x512, eager attention", "gpt, written out 32x512", "gpt2 16x1024"),
+    *("t5 32x512", "vit 128", "encoder 128x256", "lora 8x1024", "lora r256"),
+)
 
 
 def _finish(figure: Figure, title: str, path: Path) -> None:
@@ -83,7 +85,7 @@ def _bars(axes: Axes, groups: dict, base: str, colours: dict[str, str], of: str)
 
 
 def _steps(results: dict, path: Path) -> None:
-    eager = [row for row in results["steps"] if row["model"] in list(WORKLOADS)[:HEADLINE_WORKLOADS]]
+    eager = [row for row in results["steps"] if row["model"] in HEADLINE_WORKLOADS]
     panels = [(eager, STOCK, VARIANT_COLOURS, "stock's")]
     if "compiled" in results:
         panels.append((results["compiled"], COMPILED, {EAGER_MASKS: COLOURS[COMPILED]}, "torch.compile's"))
