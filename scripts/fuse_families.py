@@ -49,6 +49,7 @@ _NARROW = {
 }
 # A family's sizes depend on each other in ways of its own. The first of these with which it trains is taken.
 _LIMITS = (
+    _SHALLOW | _HEADS | _NARROW | {r"window_size": 8},  # The interpreter takes long for each window.
     _SHALLOW | _HEADS | _NARROW,
     _SHALLOW | _HEADS | {r"\w*(hidden|intermediate|embed\w*)_(size|dim)": 128},
     _SHALLOW,

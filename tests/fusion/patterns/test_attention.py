@@ -24,6 +24,7 @@ SPELLINGS = {
     "bare": END,
     "functions": "w = F.dropout(torch.softmax(s, dim=3), p=0.2, training=self.training)\nreturn torch.matmul(w, v)",
     "modules": "return self.drop(self.same(self.softmax(s))).matmul(v)",
+    "a module made on the spot": "return self.drop(nn.Softmax(dim=-1)(s)) @ v",
     "scaled": f"s = 0.5 * s\n{END}",
     "divided": f"s = s / math.sqrt(v.size(-1))\n{END}",
     "two biases": f"""

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from gems_dropout.fusion import traced
 from gems_dropout.fusion.guards.callees import is_dropout, step_of_call, unhooked
 from gems_dropout.fusion.guards.stage import TRACED_FUNCTIONS, is_einsum
@@ -95,6 +97,8 @@ class _Trails:
         callee, arguments = value.operands[0], value.operands[1 : 1 + len(value.node.args)]
         if functions := self._lookup.candidates(callee.written):
             return [use for each in functions for use in self._uses_by_function(each, arguments)]
+        if callee.kind is Kind.CALL and self._lookup.first(callee.written.func) is torch.nn.Softmax:  # made on the spot
+            return [_Use(Role.SOFTMAX, each, each) for each in arguments]
         if callee.kind is Kind.ATTRIBUTE and (role := _role_of_method(callee.node.attr)) is not None:
             is_given_scores = role is Role.SOFTMAX and len(arguments) == 1 and arguments[0].kind is Kind.LOAD
             return [
