@@ -49,11 +49,12 @@ _NARROW = {
 }
 # A family's sizes depend on each other in ways of its own. The first of these with which it trains is taken.
 _LIMITS = (
-    _SHALLOW | _HEADS | _NARROW | {r"window_size": 8},  # The interpreter takes long for each window.
     _SHALLOW | _HEADS | _NARROW,
     _SHALLOW | _HEADS | {r"\w*(hidden|intermediate|embed\w*)_(size|dim)": 128},
     _SHALLOW,
 )
+# The interpreter takes a large part of a second for each window of each head.
+_FEW_WINDOWS = tuple(_LIMITS[0] | {r"image_size": 16, r"window_size": side} for side in (8, 2))
 
 
 class Outcome(enum.Enum):
@@ -129,7 +130,8 @@ def _step(model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> _Step:
 
 def _unfused(family: str, attention: str | None) -> tuple[torch.nn.Module, dict[str, torch.Tensor], _Step]:
     failure: Exception = ValueError("its results are not finite")
-    for limits in _LIMITS:
+    has_windows = "swin" in family
+    for limits in (_FEW_WINDOWS if has_windows else ()) + _LIMITS:
         transformers.set_seed(0)
         try:
             model = _tiny_model(family, limits, attention)

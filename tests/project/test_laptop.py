@@ -31,6 +31,7 @@ results = [
     functional.dropout(ones, key=3),
     functional.dropout_add_norm(ones, None, weight, norm="rms", key=3),
     functional.dropout_linear(ones, torch.eye(40), key=3),
+    functional.softmax_dropout_matmul(ones, torch.eye(40), key=3),
 ]
 sum(results).sum().backward()
 print(json.dumps({
@@ -44,7 +45,7 @@ print(json.dumps({
 def outcome(prelude="", ending=""):
     lines = output_of("-c", prelude + PROGRAM + ending, ROOT / "README.md", env=NO_GPU).splitlines()
     found = json.loads(next(line for line in lines if line.startswith('{"warnings')))
-    assert found["masks"] == [functional.keep_mask((5, 40), 0.5, 3).tolist()] * 3
+    assert found["masks"] == [functional.keep_mask((5, 40), 0.5, 3).tolist()] * 4
     return found["warnings"], any(found["fused"]), lines
 
 
