@@ -14,7 +14,7 @@ from accuracy import assert_accurate, results_of
 from contracts import assert_refused
 from fusing import assert_faithful, patterns_run
 from gems_dropout.functional import keep_mask, softmax_dropout_matmul
-from gems_dropout.ops.fused.softmax_dropout_matmul import launching
+from gems_dropout.ops.fused.softmax_dropout_matmul import tilings
 from helpers import DEVICE, DTYPES, arrangements, assert_same, leaf, saved_by, values, with_gradient
 
 pytestmark = pytest.mark.softmax_dropout_matmul
@@ -362,8 +362,8 @@ def test_a_fused_call_has_stocks_second_derivative(tmp_path, ending):
 @pytest.mark.parametrize(("keys", "width"), [(72, 16), (71, 16), (71, 128), (71, 256)])
 def test_a_gpus_tiles_give_the_same_results(monkeypatch, keys, width):
     for name in ("tiling", "forward_tiling"):
-        method = getattr(launching.Problem, name)
-        monkeypatch.setattr(launching.Problem, name, functools.partialmethod(_as_on_a_gpu, method))
+        method = getattr(tilings.Problem, name)
+        monkeypatch.setattr(tilings.Problem, name, functools.partialmethod(_as_on_a_gpu, method))
     assert_accurate(*pair(), operands((70, keys), width, torch.float16))
 
 

@@ -13,7 +13,7 @@ from gems_dropout.fusion.traced import Fill, Phase, Product, Term, Traced
 from gems_dropout.ops.common.structs import Struct, T
 from gems_dropout.ops.fused.softmax_dropout_matmul import FOLDED_ATTENTION, FoldedCall
 from gems_dropout.ops.fused.softmax_dropout_matmul.folded import Folding
-from gems_dropout.ops.fused.softmax_dropout_matmul.launching import BACKWARD, FORWARD, MAX_WIDTH, Problem
+from gems_dropout.ops.fused.softmax_dropout_matmul.tilings import BACKWARD, FORWARD, MAX_WIDTH, Problem
 from gems_dropout.runtime.declining import NOT_PLAIN, Declined
 from gems_dropout.runtime.floats import rounded, uses_tf32
 from gems_dropout.runtime.plan import Chip, Ints, TensorSpec

@@ -14,9 +14,10 @@ from gems_dropout.ops.fused.softmax_dropout_matmul.formulas import (
     logits_type,
 )
 from gems_dropout.ops.fused.softmax_dropout_matmul.forward_kernel import Written
-from gems_dropout.ops.fused.softmax_dropout_matmul.launching import Launcher, Problem, Wanted
+from gems_dropout.ops.fused.softmax_dropout_matmul.launching import Launcher, Wanted
 from gems_dropout.ops.fused.softmax_dropout_matmul.logits import Filling, Logits
 from gems_dropout.ops.fused.softmax_dropout_matmul.tiles import PreciseOutput
+from gems_dropout.ops.fused.softmax_dropout_matmul.tilings import Problem
 from gems_dropout.rng.mask import Mask
 from gems_dropout.runtime.compiling import constant
 from gems_dropout.runtime.declining import Declined
