@@ -240,8 +240,11 @@ OTHERS = {
 }
 # The widest tiles of each size, for a chip with 64 KB of shared memory.
 ON_A_SMALL_CHIP = {
-    f"{width} wide, {dtype}": lambda width=width, dtype=dtype: fused_attention(width=width, dtype=dtype)
-    for width, dtype in [(64, torch.float16), (256, torch.float16), (128, torch.float32), (256, torch.float32)]
+    "fused": lambda: fused_attention(dtype=torch.float16),
+    "fused, wide": lambda: fused_attention(width=256, dtype=torch.float16),
+    "fused, fp32": lambda: fused_attention(width=128, dtype=torch.float32),
+    "wide fp32": lambda: attention(width=256, dtype=torch.float32),
+    "odd rows": lambda: attention(509, 128, torch.float16),
 }
 # These are slow, and add no kernel, dtype or kind of product to the rest.
 SLOW = {"rms norm", "frozen weight", "idle quarter", "fp16 norm", *ACTIVATIONS} - {"gelu"}

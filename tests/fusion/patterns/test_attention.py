@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import textwrap
 import weakref
@@ -309,6 +310,25 @@ def test_modes_and_subclasses_see_every_step(build, mode, kind):
     with mode():
         model(*[each.as_subclass(kind) for each in operands()])
     assert "not plain" in sites(model)[""].reason
+
+
+def test_a_picked_callee_may_be_a_closure_or_no_function_and_is_not_kept(build):
+    def closure_over(scale):
+        def attend(s, v, mask, dropout):
+            return dropout((s * scale[0]).softmax(-1)) @ v
+
+        return attend
+
+    model = build("function = pick(attend)\nreturn function(s, v, None, self.drop)")
+    fused, names = gems_dropout.fuse(copy.deepcopy(model)), type(model).forward.__globals__
+    for scale in (2.0, 3.0):
+        picked = closure_over([scale])
+        names["pick"] = lambda function, picked=picked: picked
+        assert_close_to(*[step(each, *operands(), backend=stock) for each in (fused, model)])
+    assert sites(fused)[""].fused_calls == 2
+    picked, names["pick"] = weakref.ref(picked), functools.partial
+    assert_close_to(*[step(each, *operands(), backend=stock) for each in (fused, model)])
+    assert picked() is None and sites(fused)[""].fused_calls == 2
 
 
 def test_a_function_whose_code_or_defaults_change_runs_as_it_is_now(build):
