@@ -7,7 +7,7 @@ import compile_kernels
 from helpers import ROOT, output_of
 
 SOURCE = ROOT / "src/gems_dropout"
-MOVE_LITTLE = ("dropout_mask_kernel", "dropout_noise_kernel", "dropout_column_sums_kernel", "means_kernel")
+READ_NO_TENSOR = ("dropout_mask_kernel", "dropout_noise_kernel", "dropout_column_sums_kernel")
 
 pytestmark = pytest.mark.once
 
@@ -36,5 +36,5 @@ def test_every_kernel_compiles_without_a_gpu(target):
     if target == "sm_90":
         fast = [kernel for kernel in kernels if kernel["case"] in compile_kernels.FAST]
         assert [
-            kernel for kernel in fast if not kernel["wide"] and not kernel["functions"][0].endswith(MOVE_LITTLE)
+            kernel for kernel in fast if not kernel["wide"] and not kernel["functions"][0].endswith(READ_NO_TENSOR)
         ] == []

@@ -24,6 +24,7 @@ from gems_dropout.ops.common.elementwise import empty_like
 from gems_dropout.ops.common.redrawing import Keeps, Serving
 from gems_dropout.ops.fused.dropout_linear.kernels import dropout_linear_kernel
 from gems_dropout.ops.fused.fused_dropout.activations import ACTIVATIONS
+from gems_dropout.ops.fused.softmax_dropout_matmul.backward_kernels import softmax_dropout_matmul_means_kernel
 from gems_dropout.recompute.fingerprints import Auditor
 from gems_dropout.rng.keys import ToBeDrawn
 from gems_dropout.rng.stock_stream import Revision, draw_fused
@@ -270,7 +271,7 @@ def describe(case, launch, compiled):
     stores = re.findall(r"st\.global\S*", compiled.asm.get("ptx", ""))
     loads = re.findall(r"ld\.global\S*|cp\.async\.cg\S*", compiled.asm.get("ptx", ""))
     wide = [any(".v4.b32" in each or "cp.async" in each for each in accesses) for accesses in (loads, stores)]
-    if launch.kernel is dropout_linear_kernel:
+    if launch.kernel in (dropout_linear_kernel, softmax_dropout_matmul_means_kernel):
         wide.pop()  # It stores only its narrow output.
     agree = "ptx" not in compiled.asm or parameters_agree(launch, compiled.asm["ptx"])
     return {

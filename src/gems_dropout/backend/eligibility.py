@@ -40,7 +40,7 @@ def _check_legacy(op: AtenOp, input: torch.Tensor, keep: float, generator: torch
 
 
 def _check_masked(op: AtenOp, input: torch.Tensor, mask: torch.Tensor, scale: float) -> None:
-    _require(mask.dtype == op.mask_type and mask.device == input.device and broadcasts(mask, input))
+    _require(mask.dtype == op.mask_type and mask.device == input.device and broadcasts(mask.shape, input.shape))
     _require(input.dtype in FLOAT_TYPES)
 
 

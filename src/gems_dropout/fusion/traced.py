@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from gems_dropout.fusion.unsure import Unsure
+from gems_dropout.ops.common.checks import broadcasts
 from gems_dropout.runtime.floats import autocast_type
 from gems_dropout.runtime.plan import Ints
 from gems_dropout.runtime.private.torch_private import PLAIN_CLASSES, is_plain_tensor
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _NUMBERS = (float, int)
+_broadcasts = functools.lru_cache(maxsize=256)(broadcasts)
 _BATCHED_PRODUCT = re.compile(r"(\.{3}|[a-zA-Z]*)([a-zA-Z])([a-zA-Z]),\1\3([a-zA-Z])->\1\2\4")
 
 
@@ -55,11 +57,6 @@ class Product(NamedTuple):
 def _require(condition: object) -> None:
     if not condition:
         raise Unsure
-
-
-@functools.lru_cache(maxsize=256)
-def _fits(shape: Ints, into: Ints) -> bool:
-    return len(shape) <= len(into) and all(a in (1, b) for a, b in zip(reversed(shape), reversed(into), strict=False))
 
 
 class Traced:
@@ -105,7 +102,7 @@ class Traced:
 
     def _term(self, tensor: Any, dtypes: tuple[torch.dtype, ...]) -> Term:
         is_usual = type(tensor) in PLAIN_CLASSES and tensor.dtype in dtypes and tensor.device == self.device
-        if not (is_usual and _fits(tensor.shape, self.shape)):
+        if not (is_usual and _broadcasts(tensor.shape, self.shape)):
             raise Unsure
         return Term(tensor, tuple(self.shape))
 
@@ -204,7 +201,7 @@ class Traced:
         if type(values) not in PLAIN_CLASSES or self.is_detached:
             raise Unsure
         shape, dtype, autocast = values.shape, values.dtype, autocast_type(values)
-        is_batched = shape[-2] == self.shape[-1] and _fits(shape[:-2], self.shape[:-2])
+        is_batched = shape[-2] == self.shape[-1] and _broadcasts(shape[:-2], self.shape[:-2])
         if not is_batched or dtype not in _DTYPES or not (autocast or dtype is self.dtype):
             raise Unsure
         return Product(self, values, autocast or dtype)

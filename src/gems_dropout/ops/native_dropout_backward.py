@@ -33,7 +33,7 @@ _by_byte_mask = Launcher("_masked_scale", plan_masked_scale)
 def _check_operands(name: str, input: torch.Tensor, mask: torch.Tensor) -> None:
     check_input(name, input)
     check_memory("mask", mask)
-    if mask.device != input.device or not broadcasts(mask, input):
+    if mask.device != input.device or not broadcasts(mask.shape, input.shape):
         raise RuntimeError(
             f"mask of size {tuple(mask.shape)} on {mask.device} must match the size and device of the tensor "
             f"it scales, {tuple(input.shape)} on {input.device}"

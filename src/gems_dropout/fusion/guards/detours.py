@@ -9,13 +9,6 @@ MAX_KNOWN = 8  # functions, for one call
 Bind = Callable[[Any], Callable[..., object]]  # makes the twin of a function, given one with the code that was read
 
 
-def names_a_softmax(function: object) -> bool:
-    """A quick test, which spares reading most functions."""
-    return type(function) is types.FunctionType and any(
-        "softmax" in name.lower() for name in function.__code__.co_names
-    )
-
-
 class _Known(NamedTuple):
     code: types.CodeType
     bind: Bind | None
@@ -35,7 +28,7 @@ class Detour:
         if (known := self._known.get(id(code := callee.__code__))) is None:
             if len(self._known) >= MAX_KNOWN:
                 self._known = {}
-            known = self._known[id(code)] = _Known(code, self._read(callee) if names_a_softmax(callee) else None)
+            known = self._known[id(code)] = _Known(code, self._read(callee))
         _, bind, twin = known
         if (
             twin

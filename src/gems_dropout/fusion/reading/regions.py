@@ -3,19 +3,16 @@
 import dataclasses
 from collections.abc import Collection
 
-from gems_dropout.fusion.reading.lowering import Instruction, Kind
+from gems_dropout.fusion.reading.lowering import Kind
 from gems_dropout.fusion.reading.method import Method
+from gems_dropout.fusion.reading.windows import Stretch
 
 
 @dataclasses.dataclass(frozen=True)
-class Region:
-    first: Instruction
-    scores: str  # the variable that holds them before the first instruction, or holds a method of theirs
-    last: Instruction  # the product
+class Region(Stretch):
+    """Its last instruction is the product."""
 
-    @property
-    def instructions(self) -> list[Instruction]:
-        return self.first.block.instructions[self.first.index : self.last.index + 1]
+    scores: str  # the variable that holds them before the first instruction, or holds a method of theirs
 
     def needed(self, method: Method, assigned: Collection[str]) -> list[str]:
         """Those of its variables and temporaries that can be read afterwards, but for its result."""
@@ -25,18 +22,11 @@ class Region:
         variables = [
             each for each in assigned if each != overwritten and (method.is_shared(each) or is_read(last, each))
         ]
-        return variables + [
-            each.temporary for each in self.instructions[:-1] if each.user and each.user.index > last.index
-        ]
+        return variables + [each.temporary for each in self.later_operands]
 
     def released(self, method: Method, assigned: Collection[str]) -> list[str]:
         """The variables whose values it may have let go of, and that nothing reads again."""
-        earlier = [
-            operand.temporary
-            for each in self.instructions
-            for operand in each.operands
-            if operand.index < self.first.index
-        ]
+        earlier = [each.temporary for each in self.earlier_operands]
         needed = self.needed(method, assigned)
         return earlier + [each for each in assigned if each not in needed and not method.is_shared(each)]
 

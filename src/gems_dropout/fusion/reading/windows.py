@@ -16,10 +16,11 @@ _READS = (Kind.CONSTANT, Kind.LOAD, Kind.ATTRIBUTE, Kind.GROUP)
 
 
 @dataclasses.dataclass(frozen=True)
-class Window:
-    operations: tuple[Operation, ...]
+class Stretch:
+    """Adjacent instructions of one block."""
+
     first: Instruction
-    last: Instruction  # Its result is the window's.
+    last: Instruction  # Its result is the stretch's.
 
     @property
     def instructions(self) -> list[Instruction]:
@@ -29,18 +30,23 @@ class Window:
         return instruction is not None and self.first.index <= instruction.index <= self.last.index
 
     @property
-    def skipped_variables(self) -> list[str]:
-        """A kernel leaves these without their values."""
-        return [each.variable for each in self.instructions if each.kind is Kind.STORE]
-
-    @property
     def earlier_operands(self) -> list[Instruction]:
         return [operand for each in self.instructions for operand in each.operands if not self.holds(operand)]
 
     @property
     def later_operands(self) -> list[Instruction]:
-        """Those that are evaluated in the window for what follows it, as `self.norm` may be."""
+        """Those that are evaluated in the stretch for what follows it, as `self.norm` may be."""
         return [each for each in self.instructions[:-1] if each.user and not self.holds(each.user)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Window(Stretch):
+    operations: tuple[Operation, ...]
+
+    @property
+    def skipped_variables(self) -> list[str]:
+        """A kernel leaves these without their values."""
+        return [each.variable for each in self.instructions if each.kind is Kind.STORE]
 
 
 def _has_only_reads_besides(window: Window) -> bool:
@@ -82,7 +88,7 @@ def window_over(
     """
     last = method.returned if is_returned else operations[-1].result
     assert last
-    return _checked(method, Window(tuple(operations), after or operations[0].first, last))
+    return _checked(method, Window(after or operations[0].first, last, tuple(operations)))
 
 
 def _passes_on(node: ast.AST, variable: str) -> set[ast.AST]:

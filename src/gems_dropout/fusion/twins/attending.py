@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gems_dropout.fusion.guards.detours import Bind, Detour, names_a_softmax
+from gems_dropout.fusion.guards.detours import Bind, Detour
 from gems_dropout.fusion.guards.rehearsing import RegionAttempt
 from gems_dropout.fusion.reading.lowering import Instruction, Kind
 from gems_dropout.fusion.reading.method import Method, read
@@ -39,10 +40,17 @@ def _own_attention(method: Method, lookup: Lookup) -> Attention:
     return Attention(regions, is_expected=any(each or (each is None and not has_a_choice) for each in taken))
 
 
+def _names_a_softmax(function: object) -> bool:
+    """A quick test, which spares reading most functions."""
+    return type(function) is types.FunctionType and any(
+        "softmax" in name.lower() for name in function.__code__.co_names
+    )
+
+
 def _attention_in(function: Any) -> Attention:
     """For a plain function."""
     with contextlib.suppress(Unreadable):  # It is then just called.
-        if names_a_softmax(function):
+        if _names_a_softmax(function):
             method = read(function)
             return _own_attention(method, Lookup(None, function, method.paths))
     return Attention()

@@ -152,7 +152,7 @@ def _regions_ending_in(product: Instruction, trail: _Trail, method: Method) -> R
         return ()
     earlier = [step for step in trail.steps[at + 1 :] if Role.FOLDED in step.role]
     starts = [*reversed(earlier[: MAX_STARTS - 1]), trail.steps[at]]
-    regions = [Region(step.instruction, step.holder, product) for step in starts]
+    regions = [Region(step.instruction, product, scores=step.holder) for step in starts]
     return tuple([each for each in regions if rehearsal_of(method, each)])
 
 

@@ -13,11 +13,13 @@ def is_distributed(tensor: object) -> bool:
     return hasattr(tensor, "placements")  # `isinstance` would make every program import DTensor.
 
 
-def broadcasts(tensor: torch.Tensor, to: torch.Tensor) -> bool:
-    if tensor.shape == to.shape:
-        return True
-    pairs = zip(reversed(tensor.shape), reversed(to.shape), strict=False)
-    return tensor.dim() <= to.dim() and all(size in (1, wanted) for size, wanted in pairs)
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size == wanted or size == 1 for size, wanted in pairs)
+
+
+def broadcast_together(shape: Sequence[int], other: Sequence[int]) -> bool:
+    return all(a == b or a == 1 or b == 1 for a, b in zip(reversed(shape), reversed(other), strict=False))
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

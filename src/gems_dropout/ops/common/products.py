@@ -15,6 +15,7 @@ from gems_dropout.tiling.indexing import divisor, index_type
 from gems_dropout.tiling.matrices import matrix_layout
 from gems_dropout.tiling.strides import cdiv, extent, next_power_of_2
 
+LARGE_SHARED_BYTES = 160 * 1024  # A chip with less shared memory counts as small.
 LEAST_BLOCK = 16  # of a product in a kernel, along each side
 MAX_DEPTH_WITH_ADDEND = 512  # cuBLAS copies the addend first, which its quicker product does not make up for so far.
 # A product this small takes the GPU less time than a call of cuBLAS takes the host.

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from gems_dropout.ops.common.checks import broadcasts, check_floating, is_distributed
+from gems_dropout.ops.common.checks import broadcast_together, broadcasts, check_floating, is_distributed
 from gems_dropout.runtime.plan import TensorSpec
 
 
@@ -22,8 +22,7 @@ def check_operand(name: str, tensor: torch.Tensor | None, input: torch.Tensor, *
     if tensor is None:
         return
     check_floating(name, tensor)
-    sizes = zip(reversed(tensor.shape), reversed(input.shape), strict=False)
-    if may_broadcast and not all(size == other or size == 1 or other == 1 for size, other in sizes):
+    if may_broadcast and not broadcast_together(tensor.shape, input.shape):
         raise ValueError(
             f"{name} must have the shape {tuple(input.shape)} or broadcast with it, but has {tuple(tensor.shape)}"
         )
@@ -45,7 +44,9 @@ def _is_per_column(parameter: torch.Tensor | None, input: torch.Tensor) -> bool:
 
 def widens(residual: torch.Tensor, input: torch.Tensor) -> bool:
     """Whether the sum has more elements than the input, or needs arithmetic in fp64 where the input does not."""
-    return not broadcasts(residual, input) or (residual.dtype == torch.float64 and input.dtype != torch.float64)
+    return not broadcasts(residual.shape, input.shape) or (
+        residual.dtype == torch.float64 and input.dtype != torch.float64
+    )
 
 
 def have_kernel_shapes(input: torch.Tensor, residual: torch.Tensor | None, bias: torch.Tensor | None) -> bool:

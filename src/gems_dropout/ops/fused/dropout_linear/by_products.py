@@ -6,7 +6,7 @@ The mask's scale is left to the products, so the copy is exact.
 import torch
 
 from gems_dropout.ops.common.matrices import matrix, sum_rows, transposed, vector
-from gems_dropout.ops.common.products import Product, Tiling, factor_type, factors_of, multiply
+from gems_dropout.ops.common.products import LARGE_SHARED_BYTES, Product, Tiling, factor_type, factors_of, multiply
 from gems_dropout.ops.common.rowwise import Spec, empty_rows, row_geometry, row_index_type, streaming_rows
 from gems_dropout.ops.fused.dropout_linear.formulas import LinearBackward, LinearCall
 from gems_dropout.ops.fused.dropout_linear.kernels import dropout_linear_masking_kernel
@@ -21,7 +21,7 @@ TILINGS = {
     4: {512: Tiling(64, 64, 32, stages=3)},
 }
 # Chips with less shared memory also have weaker tensor cores, on which a deep product of fp32 terms loses to cuBLAS.
-LARGE_SHARED_BYTES, MAX_RANK_ON_A_SMALL_CHIP = 160 * 1024, 128
+MAX_RANK_ON_A_SMALL_CHIP = 128
 MAX_RANK_WITH_TF32 = 128
 
 

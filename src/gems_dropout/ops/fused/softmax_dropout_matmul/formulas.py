@@ -12,7 +12,7 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from gems_dropout.ops.common.checks import check_floating, is_distributed
+from gems_dropout.ops.common.checks import broadcast_together, broadcasts, check_floating, is_distributed
 from gems_dropout.ops.common.structs import T
 from gems_dropout.ops.fused.description import Arguments, BackwardCall, Drop, ForwardCall, Result, Results
 from gems_dropout.ops.fused.operands import check_pairing
@@ -48,15 +48,12 @@ def _like(tensor: T | None, is_needed: bool) -> Result | None:
     return Result(tensor.dtype, tensor.shape) if is_needed and tensor is not None else None
 
 
-def _fits(shape: Sequence[int], into: Sequence[int]) -> bool:
-    pairs = zip(reversed(shape), reversed(into), strict=False)
-    return len(shape) <= len(into) and all(size == 1 or size == other for size, other in pairs)
-
-
 def have_kernel_shapes(scores: T, values: T, bias: T | None) -> bool:
     if len(scores.shape) < 2 or len(values.shape) < 2 or values.shape[-2] != scores.shape[-1]:
         return False
-    is_regular = _fits(values.shape[:-2], scores.shape[:-2]) and (bias is None or _fits(bias.shape, scores.shape))
+    is_regular = broadcasts(values.shape[:-2], scores.shape[:-2]) and (
+        bias is None or broadcasts(bias.shape, scores.shape)
+    )
     return is_regular and 0 < values.shape[-1] <= MAX_WIDTH and scores.dtype != torch.float64
 
 
@@ -179,7 +176,7 @@ def _check_beside(name: str, tensor: Tensor, scores: Tensor) -> None:
 
 
 def _check_broadcast(name: str, shape: Sequence[int], with_shape: Sequence[int]) -> None:
-    if not all(a == b or a == 1 or b == 1 for a, b in zip(reversed(shape), reversed(with_shape), strict=False)):
+    if not broadcast_together(shape, with_shape):
         raise ValueError(f"{name} {tuple(shape)} does not broadcast with {tuple(with_shape)}")
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from gems_dropout.ops.common.products import LEAST_BLOCK
+from gems_dropout.ops.common.products import LARGE_SHARED_BYTES, LEAST_BLOCK
 from gems_dropout.ops.fused.softmax_dropout_matmul.logits import Logits
 from gems_dropout.ops.fused.softmax_dropout_matmul.tiles import Precision
 from gems_dropout.rng.bit_words import WORD
@@ -37,7 +37,6 @@ BACKWARD = {
     512: Tiling(32, 32, stages=2),
     1024: Tiling(16, 32, stages=2),
 }
-LARGE_SHARED_BYTES = 160 * 1024
 ON_A_SMALL_CHIP = {128: Tiling(64, 64, stages=1), 512: Tiling(32, 32, stages=1), 1024: Tiling(16, 32, stages=1)}
 INTERPRETED = Tiling(128, 128, stages=1)
 
