@@ -25,6 +25,14 @@ class WrittenOut(nn.Module):
         return self.drop_output(self.project_out((weights @ values).transpose(1, 2).flatten(2)))
 
 
+class Sdpa(WrittenOut):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        heads = self.project_in(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        p = self.drop_weights.p if self.training else 0.0
+        mixed = nn.functional.scaled_dot_product_attention(*heads, dropout_p=p, is_causal=True)
+        return self.drop_output(self.project_out(mixed.transpose(1, 2).flatten(2)))
+
+
 class Multihead(nn.Module):
     """Most callers leave `need_weights` at its default, as this does."""
 

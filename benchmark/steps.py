@@ -27,6 +27,7 @@ MODELS = [*WORKLOADS, HAND_WRITTEN]
 LOSS_TOLERANCE = 2**-7  # two steps of bf16
 TURN_SECONDS = 0.15
 TURNS = 12
+SKIPPING_WARM_UP, SKIPPING_PEAK_STEPS = 30, 10  # Each number of kept samples has a first call, and a peak of its own.
 LONG_STEP_TURNS = 6  # A step that fills half a turn waits for the GPU, and varies little.
 
 
@@ -41,7 +42,8 @@ class Trainer:
     @functools.cached_property
     def _marks(self) -> dict[torch.nn.Module, Mark]:
         """Putting these back keeps what the fused modules have learnt, which fusing anew for every turn would not."""
-        gems_dropout.fuse(self.model, even_at_zero=self.workload.even_at_zero)
+        workload = self.workload
+        gems_dropout.fuse(self.model, even_at_zero=workload.even_at_zero, skip_dropped=workload.skip_dropped)
         return {each: vars(each).pop(MARK) for each in self.model.modules() if MARK in vars(each)}
 
     @contextlib.contextmanager
@@ -54,7 +56,7 @@ class Trainer:
                     vars(module)[MARK] = mark
                     stack.callback(vars(module).pop, MARK)
             for module in self.model.modules() if variant == DROPOUT_OFF else ():
-                for name in ("p", "dropout"):  # The second is attention's.
+                for name in ("p", "dropout", "drop_prob"):  # The second is attention's.
                     if isinstance(p := getattr(module, name, None), float):
                         stack.callback(setattr, module, name, p)
                         setattr(module, name, 0.0)
@@ -95,10 +97,11 @@ class Trainer:
 
 
 def _one_step(trainer: Trainer, variant: str) -> dict:
-    trainer.seconds(variant, 2)
+    is_skipping = variant == FUSE and trainer.workload.skip_dropped
+    trainer.seconds(variant, SKIPPING_WARM_UP if is_skipping else 2)
     gems_dropout.reset_stats()
     torch.cuda.reset_peak_memory_stats()
-    trainer.seconds(variant, 1)
+    trainer.seconds(variant, SKIPPING_PEAK_STEPS if is_skipping else 1)
     row = {"peak_bytes": torch.cuda.max_memory_allocated()}
     if variant in (OURS, RECOMPUTED):
         ops = gems_dropout.stats().values()

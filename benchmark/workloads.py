@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from benchmark.small_gpt import Block, Multihead, WrittenOut
+from benchmark.small_gpt import Block, Multihead, Sdpa, WrittenOut
 
 
 class Workload(NamedTuple):
@@ -15,6 +15,7 @@ class Workload(NamedTuple):
     loss: Callable[[], torch.Tensor]
     autocast: bool = True
     even_at_zero: bool = False
+    skip_dropped: bool = False
 
 
 def _tokens(batch: int, length: int) -> torch.Tensor:
@@ -77,6 +78,18 @@ def vit(batch: int, *, layers: int = 12) -> Workload:
     model = timm.create_model("vit_base_patch16_224", depth=layers, proj_drop_rate=0.1, drop_path_rate=0.1)
     images = torch.randn(batch, 3, 224, 224)
     return Workload(model, lambda: _mean_square(model(images)))
+
+
+def vision(
+    name: str, batch: int, *, rate: float, is_uniform: bool = False, skips: bool = False, **sizes: int
+) -> Workload:
+    """With stochastic depth. timm raises its rate with depth, and DeiT III and DINOv2 keep it uniform."""
+    import timm
+
+    model, images = timm.create_model(name, drop_path_rate=rate, **sizes), torch.randn(batch, 3, 224, 224)
+    for block in model.blocks if is_uniform else ():
+        block.drop_path1, block.drop_path2 = timm.layers.DropPath(rate), timm.layers.DropPath(rate)
+    return Workload(model, lambda: _mean_square(model(images)[..., 0]), skip_dropped=skips)
 
 
 def encoder(batch: int, length: int, *, layers: int = 6) -> Workload:
@@ -156,6 +169,7 @@ def roberta_lora(batch: int, length: int, *, rank: int) -> Workload:
 
 
 wide_lora = functools.partial(lora, batch=4, length=2048, layers=4, sizes=LLAMA_8B)
+deit3_large = functools.partial(vision, "deit3_large_patch16_224", 128, rate=0.4, skips=True)
 FLAN_T5_BASE = {"d_model": 768, "d_ff": 2048, "num_heads": 12, "num_layers": 12, "feed_forward_proj": "gated-gelu"}
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
@@ -183,4 +197,10 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "multihead 32x512": functools.partial(small_gpt, Multihead, 32, 512),
     "mpnet 64x384": functools.partial(mpnet, 64, 384),
     "deberta 16x512": functools.partial(deberta, 16, 512),
+    "gpt, sdpa 64x512": functools.partial(small_gpt, Sdpa, 64, 512),
+    "deit3 128": functools.partial(vision, "deit3_base_patch16_224", 128, rate=0.2),
+    "convnext 128": functools.partial(vision, "convnext_tiny", 128, rate=0.1),
+    "swin 128": functools.partial(vision, "swin_tiny_patch4_window7_224", 128, rate=0.2),
+    "deit3-large 128, skipping": deit3_large,
+    "deit3-large 128, 0.4 throughout, skipping": functools.partial(deit3_large, is_uniform=True),
 }

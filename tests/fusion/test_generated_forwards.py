@@ -1,6 +1,7 @@
 """`fuse` is tested as a compiler is: generated modules must do what their unfused twins do.
 
-GEMS_DROPOUT_FORWARDS says how many there are. Half as many again write out attention.
+GEMS_DROPOUT_FORWARDS says how many there are. Half as many again write out attention, and as many as those have whole
+blocks, which skip their dropped samples.
 """
 
 import collections
@@ -14,7 +15,7 @@ import torch
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import gems_dropout
-from fusing import module_from, seeded, stock
+from fusing import module_from, seeded, stock, vision_library
 from gems_dropout.fusion import saved_inputs
 from gems_dropout.fusion.records import records
 from generated_forwards import programs
@@ -22,6 +23,7 @@ from helpers import leaf, rng_state
 
 FORWARDS = int(os.environ.get("GEMS_DROPOUT_FORWARDS", "160"))
 SHARES = 4
+KINDS = {"rows": SHARES, "attention": SHARES // 2, "blocks": SHARES // 2}
 
 
 class Run(NamedTuple):
@@ -71,22 +73,28 @@ def run(model, call):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize(("share", "attends"), [*[(share, False) for share in range(SHARES)], (0, True), (1, True)])
-def test_a_generated_module_does_what_its_twin_does(tmp_path, monkeypatch, share, attends):
+@pytest.mark.parametrize(("kind", "share"), [(kind, share) for kind, count in KINDS.items() for share in range(count)])
+def test_a_generated_module_does_what_its_twin_does(tmp_path, monkeypatch, kind, share):
+    vision_library("torchvision")
     counts = collections.Counter()
-    dtype, tolerance = (torch.float32, 1e-4) if attends else (torch.float64, 1e-7)  # No attention kernel takes fp64.
+    dtype, tolerance = (
+        (torch.float32, 1e-4) if kind == "attention" else (torch.float64, 1e-7)
+    )  # No attention kernel takes fp64.
     monkeypatch.setattr(saved_inputs, "MAX_BYTES_ALWAYS_COPIED", 0)
 
     @hypothesis.seed(share)
     @hypothesis.settings(max_examples=FORWARDS // SHARES, database=None)
-    @hypothesis.given(programs(attends=attends))
+    @hypothesis.given(programs(kind))
     def check(program):
         call = [plainly, under_hooks, checkpointed, with_a_hook_in_forward_alone][counts["forwards"] % 4]
         counts["forwards"] += 1
         make = module_from(program, tmp_path / f"generated_{counts['forwards']}.py").Model
         hypothesis.note(program[program.index("class Parent") :])
-        expected, fused = run(seeded(make).to(dtype), plainly), gems_dropout.fuse(seeded(make).to(dtype))
-        for _ in range(2):  # The second step saves no copies.
+        expected, fused = (
+            run(seeded(make).to(dtype), plainly),
+            gems_dropout.fuse(seeded(make).to(dtype), skip_dropped=True),
+        )
+        for _ in range(2):  # The second step saves no copies, and may skip.
             found = run(fused, call if expected.gradients else plainly)
             assert found.events == expected.events and torch.equal(found.generator, expected.generator)
             torch.testing.assert_close(found.values, expected.values, rtol=tolerance, atol=tolerance)

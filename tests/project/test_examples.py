@@ -7,6 +7,7 @@ import torch
 import fused_transformer
 import gems_dropout
 import train_transformer as example
+from fusing import vision_library
 from gems_dropout.stock import probes
 from helpers import ON_GPU, ROOT, output_of
 
@@ -59,3 +60,14 @@ def test_the_lora_example_trains_through_trainer_with_and_without_fuse():
     assert "7 modules are fused, and 28 of their 28 calls ran fused." in output
     curves = [list(map(float, pair)) for pair in re.findall(r"loss at step \d+ +(\S+) +(\S+)", output)]
     assert len(curves) == 4 and all(fused == pytest.approx(stock, rel=0.01) for stock, fused in curves)
+
+
+@pytest.mark.once
+def test_skipping_trains_along_stocks_curve(tmp_path, capsys, launches):
+    vision_library("timm")
+    import skip_dropped
+
+    stock, skipping = skip_dropped.main(["--tiny", "--steps", "8", "--plot", str(tmp_path / "plot.png")]).values()
+    assert skipping.losses == pytest.approx(stock.losses, abs=0.02 if ON_GPU else 1e-4)
+    assert "drop_path_add_kernel" in launches and "computes its dropped" not in capsys.readouterr().out
+    assert (tmp_path / "plot.png").stat().st_size

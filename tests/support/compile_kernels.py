@@ -16,9 +16,13 @@ from triton.backends.compiler import GPUTarget
 from gems_dropout import functional, fuse, ops
 from gems_dropout.backend.compiled.bits import write_bits, write_draw
 from gems_dropout.explicit.portable_dropout import PortableDropout
+from gems_dropout.fusion.patterns import PRE_NORM
+from gems_dropout.fusion.patterns.drop_path import DROP_PATH, joined
 from gems_dropout.fusion.patterns.lora import Update
+from gems_dropout.fusion.patterns.pattern import Around
 from gems_dropout.fusion.records import Record
 from gems_dropout.fusion.saved_inputs import Watch
+from gems_dropout.fusion.steps import AddStep, DropPathStep, NormStep
 from gems_dropout.ops.common import launching
 from gems_dropout.ops.common.elementwise import empty_like
 from gems_dropout.ops.common.redrawing import Keeps, Serving
@@ -108,6 +112,19 @@ def fused_block(width, dtype):
     """The row kernels on stock's stream."""
     pass_self_checks()
     with_backward(fuse(Block(width).to(dtype)), empty(64, width, dtype=dtype))
+
+
+def stochastic_depth(*, has_norm=False, skips=False):
+    def function(input, scale, residual):
+        drop, add, places = DropPathStep(0.1, True, "floor"), AddStep(residual), torch.zeros(8, dtype=torch.int32)
+        if has_norm:
+            around, step = Around(Watch(Record()), scale=scale), NormStep(True, (768,), scale, scale, 1e-5)
+            return sum(PRE_NORM[DROP_PATH].run(input, around, drop, add, step))
+        return joined(input, scale, drop, add, **dict.fromkeys(("slots", "samples") * skips, places))
+
+    with_backward(
+        function, empty(8, 197, 768), empty(768, dtype=torch.float32), empty(8, 197, 768, dtype=torch.float32)
+    )
 
 
 def lora(rank, adapter_dtype):
@@ -208,6 +225,9 @@ FAST = {
     "lora": lambda: lora(256, torch.bfloat16),
     "fp32 lora": lambda: lora(128, torch.float32),
     "fused block": lambda: fused_block(256, torch.bfloat16),
+    "stochastic depth": stochastic_depth,
+    "skipped samples": lambda: stochastic_depth(skips=True),
+    "stochastic depth and norm": lambda: stochastic_depth(has_norm=True),
     "attention": attention,
     "fused attention": fused_attention,
 }

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import fully_shard
 import gems_dropout
 from fusing import patterns_run, seeded, stock
 from helpers import DEVICE, ON_GPU, values
+from stochastic_depth import WIDTH, Residual
 
 
 def encoder():
@@ -36,13 +37,13 @@ def sharded(model):
     return model
 
 
-def trained(model):
-    """This rank's part of each parameter, after two steps."""
+def trained(model, width=16):
+    """This rank's part of each parameter, after three steps."""
     optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=0.01)
     torch.manual_seed(dist.get_rank())
-    for _ in range(2):
+    for _ in range(3):
         with stock():
-            model(values(4, 6, 16, seed=dist.get_rank())).sin().sum().backward()
+            model(values(4, 6, width, seed=dist.get_rank())).sin().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
     return [each.to_local() if hasattr(each, "placements") else each for each in model.parameters()]
@@ -88,6 +89,17 @@ def check_sharded_blocks():
     assert len(patterns_run(model)) == 2 and type(model[2][:2]) is nn.Sequential
 
 
+def check_skipping(distribute):
+    """The first rank drops every sample, and its branches' parameters must still get gradients."""
+
+    def make():
+        return nn.Sequential(*[Residual(p=0.5 if dist.get_rank() else 0.9999) for _ in range(2)])
+
+    model = distribute(gems_dropout.fuse(seeded(make), skip_dropped=True))
+    torch.testing.assert_close(trained(model, WIDTH), trained(distribute(seeded(make)), WIDTH), rtol=1e-4, atol=1e-4)
+    assert [site.reason for site in gems_dropout.fusion_report(model)] == [None, None]
+
+
 if __name__ == "__main__":
     backend, world, rank, directory = sys.argv[1:]
     if ON_GPU:
@@ -97,6 +109,8 @@ if __name__ == "__main__":
     ways = [replicated] if ON_GPU and backend == "gloo" else [replicated, sharded]
     for make, distribute in itertools.product([encoder, adapted_encoder], ways):
         check(make, distribute)
+    for distribute in ways:
+        check_skipping(distribute)
     if sharded in ways:
         check_sharded_blocks()
     dist.destroy_process_group()

@@ -9,8 +9,25 @@ import contextlib
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.ops import StochasticDepth
 
 SHARED = None
+
+
+class Child(nn.Module):
+    def __init__(self, dense, drop):
+        super().__init__()
+        self.dense, self.drop = dense, drop
+
+    def forward(self, x):
+        return self.drop(self.dense(x))
+
+
+class Pair(Child):
+    def forward(self, x):
+        y = x.cos()
+        x = self.drop(x)
+        return x, y
 
 
 class Parts(nn.Module):
@@ -23,6 +40,9 @@ class Parts(nn.Module):
         self.block = nn.Sequential(self.dense, self.relu, self.drop, nn.Identity(), self.plain)
         self.table, self.tables = nn.Parameter(torch.randn(4, 8)), nn.ParameterList([torch.randn(4, 8)])
         nn.utils.parametrize.register_parametrization(self.tables, "0", nn.Dropout())
+        self.child, self.pair = Child(self.dense, self.drop), Pair(self.plain, self.drop)
+        self.ends, self.same = nn.Sequential(self.hooked, self.drop), nn.Identity()
+        self.path = StochasticDepth(0.4, "row")
         self.softmax = nn.Softmax(-1)
         self.register_buffer("flags", torch.eye(4, 8, dtype=torch.bool))
         self.hooked.register_forward_hook(self.meddle)
@@ -75,6 +95,19 @@ _ACTIVATIONS = ("self.relu({})", "self.gelu({})", "({}).relu()", "F.silu({})", "
 _SUMS = ("({} + {other})", "({other} + {})", "torch.add({other}, {})", "({}).add({other})")
 _NORMS = ("self.norm({})", "self.rms({})", "F.layer_norm({}, (8,), eps=self.gain * self.gain)")
 _PATTERNS = ((_DROPOUTS, _SUMS, _NORMS), (_DROPOUTS, _SUMS), (_ACTIVATIONS, _DROPOUTS), (_DROPOUTS, _LINEARS))
+_ENDINGS = ("self.child({})", "self.pair({})[0]", "self.ends({})", "self.same(self.child({}))")
+_SCALES = (
+    "({} * self.norm.weight)",
+    "(self.rms.weight * {})",
+    "({}).mul(self.dense.bias.view(1, 8))",
+    "({} * self.gain)",
+)
+_PATHS = ("self.path({})",)
+_PRE_NORMS = ("({0} + self.dense(self.norm({0})))", "(self.rms({0}) + {0})", "({0} * self.norm({0}))")
+_BLOCKS = (
+    *((_ENDINGS, _SUMS), (_ENDINGS, _SUMS, _NORMS), (_DROPOUTS, _SUMS, _PRE_NORMS), (_ENDINGS, _SUMS, _PRE_NORMS)),
+    *((_LINEARS, _PATHS, _SUMS), (_LINEARS, _SCALES, _PATHS, _SUMS), (_SCALES, _PATHS, _SUMS, _PRE_NORMS)),
+)
 _FOLDED = (
     *(
         "({} * self.gain)",
@@ -194,7 +227,7 @@ class _Writer:
                 lines.append(f"{value} += {self._operand()}")
             else:
                 value = step.format(value, other=self._operand() if "other" in step else None)
-            if at == len(steps) - 1 or self._now_and_then(2):
+            if at == len(steps) - 1 or steps[at + 1] in _PRE_NORMS or self._now_and_then(2):
                 lines.append(f"{(variable := self._one_of(_VARIABLES))} = {value}")
                 value = variable
                 if self._patterns is _ATTENTION and at < len(steps) - 2 and self._now_and_then(4):
@@ -248,10 +281,11 @@ class _Writer:
 
 
 @st.composite
-def programs(draw, *, attends=False):
+def programs(draw, kind):
     """The text of a Python module with a class `Model`, which takes two tensors of the shape (4, 8)."""
     random = draw(st.randoms(use_true_random=True))  # Drawing each choice gives many programs that are nearly alike.
     calls = ("self.helper({})", "self.helper({}, r={other})", "self.helper(*[{}])", "super().forward({}, {other})")
     helper, parent = (_Writer(random, calls=()).method(is_helper=True) for _ in range(2))
-    forward = _Writer(random, (), _ATTENTION) if attends else _Writer(random, calls)
+    patterns = {"rows": _PATTERNS, "attention": _ATTENTION, "blocks": _BLOCKS}[kind]
+    forward = _Writer(random, calls if kind == "rows" else (), patterns)
     return PRELUDE.format(forward=forward.method(is_helper=False), helper=helper, parent=parent)

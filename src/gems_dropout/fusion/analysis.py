@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from gems_dropout.fusion.adapters import peft_lora, sequential
-from gems_dropout.fusion.fusions import Fusion
-from gems_dropout.fusion.guards.callees import is_dropout, is_step, step_of
+from gems_dropout.fusion.fusions import Context, Ending, Fusion
+from gems_dropout.fusion.guards.callees import is_drop, is_step, step_of
 from gems_dropout.fusion.reading.source import Unreadable
 from gems_dropout.fusion.settings import Settings
 from gems_dropout.fusion.twins.matching import NO_PATTERN
@@ -19,6 +19,7 @@ from gems_dropout.fusion.twins.methods import fuse_methods
 _ADAPTERS = {name: adapter.adapt for adapter in (peft_lora, sequential) for name in adapter.CLASSES}
 _DROPOUTS = tuple(value for name, value in vars(torch.nn).items() if "Dropout" in name)
 _OWN_MODULES = "gems_dropout.nn"  # They are fused already.
+MAX_CHILD_DEPTH = 4  # from a residual sum down to its dropout
 _COLLECTIONS = (torch.nn.ModuleDict, torch.nn.ModuleList)
 
 
@@ -38,11 +39,11 @@ def forward_of(kind: type) -> Any:
     return forward if isinstance(forward, staticmethod | classmethod) else inspect.unwrap(forward)
 
 
-def _fusion_for(module: torch.nn.Module, owner: type, forward: Any, settings: Settings) -> Fusion:
+def _fusion_for(module: torch.nn.Module, owner: type, forward: Any, context: Context) -> Fusion:
     adapt = _ADAPTERS.get(f"{owner.__module__}.{owner.__qualname__}")
-    fusion = adapt(module, owner, settings) if adapt else fuse_methods(module, forward)
+    fusion = adapt(module, owner, context) if adapt else fuse_methods(module, forward, context)
     own = inspect.unwrap(vars(module).get("forward", forward))  # accelerate's hooks wrap the class's
-    if fusion.twins and getattr(own, "__func__", own) is not forward:
+    if fusion.needs_mark and getattr(own, "__func__", own) is not forward:
         return Fusion(reason="it has a forward of its own, in place of its class's")
     return fusion
 
@@ -52,7 +53,7 @@ def _names_a_dropout(owner: type) -> bool:
 
 
 def _why_unfused(dropouts: list[torch.nn.Module]) -> str:
-    if any(is_dropout(step_of(each)) for each in dropouts):
+    if any(is_drop(step_of(each)) for each in dropouts):
         return NO_PATTERN
     kind = type(dropouts[0])
     if kind is torch.nn.Dropout:
@@ -60,15 +61,18 @@ def _why_unfused(dropouts: list[torch.nn.Module]) -> str:
     return f"only torch.nn.Dropout is fused, and it has a {kind.__module__}.{kind.__name__}"
 
 
-def analyse(module: torch.nn.Module, settings: Settings) -> Fusion:
+def analyse(module: torch.nn.Module, settings: Settings, depth: int = 0) -> Fusion:
+    def ending_of(child: torch.nn.Module) -> Ending | None:
+        return analyse(child, settings, depth + 1).ending if depth < MAX_CHILD_DEPTH else None
+
     if type(module) in _COLLECTIONS or isinstance(module, _DROPOUTS) or is_step(step_of(module)):
         return Fusion()
     owner, forward = owner_of_forward(type(module)), forward_of(type(module))
     if owner.__module__ == _OWN_MODULES:
         return Fusion()
-    dropouts = [each for each in own_children(module) if isinstance(each, _DROPOUTS)]
+    dropouts = [each for each in own_children(module) if isinstance(each, _DROPOUTS) or is_drop(step_of(each))]
     try:
-        fusion = _fusion_for(module, owner, forward, settings)
+        fusion = _fusion_for(module, owner, forward, Context(settings, ending_of))
     except Unreadable as error:
         fusion = Fusion(reason=str(error) if dropouts or _names_a_dropout(owner) else None)
     if fusion.patterns or fusion.reason or not dropouts:

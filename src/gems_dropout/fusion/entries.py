@@ -14,6 +14,7 @@ from gems_dropout.fusion.reading.lowering import PREFIX
 from gems_dropout.runtime.locks import fork_safe_lock
 
 MARK = "_gems_dropout"  # the key in a fused module's `__dict__`
+REST = f"{PREFIX}rest"  # the keyword by which an ending gets the rest of its pattern
 
 _lock = fork_safe_lock()
 

@@ -55,11 +55,12 @@ def _objection(module: torch.nn.Module, excluded: Collection[torch.nn.Module]) -
 def _install(module: torch.nn.Module, name: str, fusion: Fusion, settings: Settings) -> None:
     """A module that is fused again goes on counting."""
     mark, record = vars(module).pop(MARK, None), records.get(id(module))
-    if record or fusion.twins or fusion.reason:
+    if record or fusion.needs_mark or fusion.reason:
         record = record or keep_by_id(records, module, dataclasses.replace(mark.record) if mark else Record())
         record.name, record.settings = name, settings
-        record.patterns, record.reason = fusion.patterns, fusion.reason
-        if fusion.twins:
+        record.patterns, record.reason, record.is_joined = fusion.patterns, fusion.reason, False
+        record.why_whole = {}
+        if fusion.needs_mark:
             vars(module)[MARK] = new_mark(type(module), record).fill(module, fusion)
 
 
@@ -70,9 +71,9 @@ def fuse_modules(
     numbers = likenesses([*named.values()])
     alike = dict(zip(numbers, named.values(), strict=True))
     fusions = {number: analyse(module, settings) for number, module in alike.items()}
-    for number, (name, module) in zip(numbers, named.items(), strict=True):
+    for number, (name, module) in reversed([*zip(numbers, named.items(), strict=True)]):  # Parents look for marks.
         fusion = fusions[number]
-        reason = fusion.twins and (language.absence or _objection(module, excluded))
+        reason = fusion.needs_mark and (language.absence or _objection(module, excluded))
         _install(module, name, Fusion(reason=reason) if reason else fusion, settings)
 
 
@@ -88,15 +89,17 @@ def is_ruled_out(module: torch.nn.Module) -> bool:
     return record is not None and record.reason in (EXCLUDED, CHILD_EXCLUDED, NOT_FUSED)
 
 
-def fuse(model: Model, *, exclude: Iterable[str] = (), even_at_zero: bool = False) -> Model:
+def fuse(model: Model, *, exclude: Iterable[str] = (), even_at_zero: bool = False, skip_dropped: bool = False) -> Model:
     """Make the model run its dropouts and the work around them in single kernels, on the masks that stock draws.
 
     The model is changed in place and returned. `exclude` takes qualified module names, with shell wildcards, and
     leaves those modules and all inside them unfused. With `even_at_zero`, LoRA layers that drop nothing are fused too,
-    so their results in training differ from those in eval by rounding. `fusion_report` shows the outcome.
+    so their results in training differ from those in eval by rounding. With `skip_dropped`, stochastic depth's branches
+    leave out the samples that it drops, so an inf or a NaN in those no longer reaches the sum. `fusion_report` shows
+    the outcome.
     """
     check_model(model)
-    settings, excluded = Settings(even_at_zero), _excluded(model, exclude)
+    settings, excluded = Settings(even_at_zero, skip_dropped), _excluded(model, exclude)
     if language.absence:
         warn_of_lack("fuse() does nothing")
     fuse_modules(dict(model.named_modules()), settings, excluded)

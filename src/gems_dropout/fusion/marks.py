@@ -11,10 +11,18 @@ from torch.compiler import is_compiling
 
 from gems_dropout.fusion.analysis import analyse, forward_of, owner_of_forward
 from gems_dropout.fusion.entries import MARK, as_written, give_entry, token_of
-from gems_dropout.fusion.fusions import Fusion
+from gems_dropout.fusion.fusions import Fusion, Keys
+from gems_dropout.fusion.guards.crossings import Known
 from gems_dropout.fusion.reading.source import Unreadable
 from gems_dropout.fusion.records import Record
 from gems_dropout.fusion.settings import Settings
+
+
+def _children_at(module: torch.nn.Module, keys: Keys) -> list[torch.nn.Module]:
+    found = [module]
+    for key in keys:
+        found = [child for each in found for name, child in each.named_children() if key in (name, None)]
+    return found
 
 
 class Mark:
@@ -25,6 +33,7 @@ class Mark:
         self.record, self._owner = record, owner
         self._twins: dict[str, Callable[..., object]] | None = None  # by token
         self._forwards_token: str | None = None
+        self._ending: tuple[Known, Callable[..., object]] | None = None
 
     def fill(self, module: torch.nn.Module, fusion: Fusion) -> "Mark":
         record, forward = self.record, forward_of(type(module))
@@ -32,6 +41,14 @@ class Mark:
         if twins:
             self._forwards_token = token = give_entry(forward)
             twins[token] = record.counting(twins.get(token) or as_written(forward))
+        if ending := fusion.ending:
+            twin = ending.make_twin(record)
+            self._ending = Known(ending.function), record.counting(twin) if twins else twin
+        for mark in [mark_of(child) for keys in fusion.joined for child in _children_at(module, keys)]:
+            if mark:
+                mark.record.is_joined = True
+        if fusion.why_whole:
+            record.why_whole[None] = fusion.why_whole
         self._twins = twins
         return self
 
@@ -56,6 +73,11 @@ class Mark:
         if token == self._forwards_token:
             self.record.note_idle_call()
         return None
+
+    def ending(self, module: torch.nn.Module) -> Callable[..., object] | None:
+        """What a parent may call in place of the module."""
+        ending = (self if self._twins is not None else self.read(module))._ending
+        return ending[1] if ending and ending[0].is_still(type(module).forward) else None
 
     def __reduce__(self) -> tuple:
         return restore_mark, (*self._owner, self.record.name, dataclasses.asdict(self.record.settings))

@@ -20,6 +20,8 @@ class Record:
     settings: Settings = DEFAULTS
     patterns: tuple[str, ...] = ()
     reason: str | None = None  # why it has none
+    is_joined: bool = False  # Its last dropout is part of a pattern of its parent's.
+    why_whole: dict[int | None, str] = dataclasses.field(default_factory=dict)  # for each branch that skips nothing
     last_fallback: str | None = None
     fused_calls: int = 0
     unfused_calls: int = 0
@@ -33,6 +35,13 @@ class Record:
         elif declined is not NOT_DROPPING:
             self.kernels_missed += 1
             self.last_fallback = _IN_THE_REPORT.get(declined.reason, declined.reason)
+
+    def note_whole(self, branch: int, declined: Declined | None) -> None:
+        """Why that branch computed its dropped samples, or that it need not."""
+        if declined is None:
+            self.why_whole.pop(branch, None)
+        else:
+            self.why_whole[branch] = _IN_THE_REPORT.get(declined.reason, declined.reason)
 
     def reach(self, pattern: str) -> "Record":
         """A call has come to that pattern, which may not have been foreseen."""

@@ -10,6 +10,7 @@ from gems_dropout.fusion.installing import NOT_FUSED, check_model
 from gems_dropout.fusion.marks import mark_of
 from gems_dropout.fusion.records import Record, records
 from gems_dropout.fusion.settings import DEFAULTS
+from gems_dropout.fusion.twins.matching import NO_PATTERN
 
 _REPLACED = "its class's forward has been replaced: call fuse() again"
 
@@ -51,10 +52,11 @@ def _record_for(module: torch.nn.Module) -> Record:
 
 def site_of(name: str, record: Record | None) -> Site | None:
     """None for a module that holds no dropout."""
-    if not record or not (record.patterns or record.reason):
+    if not record or not (record.patterns or record.reason) or (record.is_joined and record.reason == NO_PATTERN):
         return None
     pattern = "; ".join(dict.fromkeys(record.patterns)) or None
-    return Site(name, pattern, record.reason or record.last_fallback, record.fused_calls, record.unfused_calls)
+    whole = next((f"it computes its dropped samples, because {each}" for each in record.why_whole.values()), None)
+    return Site(name, pattern, record.reason or whole or record.last_fallback, record.fused_calls, record.unfused_calls)
 
 
 def merged(sites: Iterable[Site]) -> Report:

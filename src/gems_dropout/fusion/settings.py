@@ -8,6 +8,7 @@ class Settings:
     """Pickled marks name these fields."""
 
     even_at_zero: bool = False
+    skip_dropped: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

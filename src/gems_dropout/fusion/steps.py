@@ -3,7 +3,7 @@
 import dataclasses
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,20 @@ class DropoutStep:
     p: Any = 0.5
     training: object = True
     inplace: object = False
+    recipe: ClassVar[None] = None
+
+
+@dataclasses.dataclass(slots=True)
+class DropPathStep:
+    p: Any = 0.5
+    training: object = True
+    recipe: str | None = None  # one of `sample_masks.RECIPES`, or None for settings that have none
+    inplace: ClassVar[bool] = False
+
+
+@dataclasses.dataclass(slots=True)
+class ScaleStep:
+    factor: Any
 
 
 @dataclasses.dataclass(slots=True)
@@ -57,13 +71,16 @@ class IdentityStep:
     pass
 
 
-Step = DropoutStep | LinearStep | ActivationStep | AddStep | NormStep | SoftmaxStep | IdentityStep
+DROPS = (DropoutStep, DropPathStep)
+DropStep = DropoutStep | DropPathStep
+Step = DropStep | ScaleStep | LinearStep | ActivationStep | AddStep | NormStep | SoftmaxStep | IdentityStep
 # It takes a function's arguments after the input. For settings that no kernel has it gives None, or raises `TypeError`.
 MakeStep = Callable[..., Step | None]
 
 linear, layer_norm, rms_norm = map(builtin, ("F.linear", "torch.layer_norm", "torch.rms_norm"))
 _relu, _softmax_method = builtin("torch.relu"), builtin("Tensor.softmax")
 SUMS = tuple(map(builtin, ("Tensor.__add__", "Tensor.add", "torch.add")))
+PRODUCTS = tuple(map(builtin, ("Tensor.__mul__", "Tensor.mul", "torch.mul")))
 _GELUS = {"none": ActivationStep("gelu"), "tanh": ActivationStep("gelu_tanh")}
 
 
@@ -91,6 +108,7 @@ BUILTIN_MAKERS: dict[object, MakeStep] = {
     builtin("F.gelu"): lambda *, approximate="none": _GELUS.get(approximate),
     **dict.fromkeys([_relu, builtin("Tensor.relu")], lambda: ActivationStep("relu")),
     **dict.fromkeys(SUMS, lambda other: AddStep(other)),
+    **dict.fromkeys(PRODUCTS, lambda other: ScaleStep(other)),
     builtin("Tensor.__iadd__"): lambda other: AddStep(other, False, True),
 }
 _MAKERS_IN_PYTHON: dict[str, MakeStep] = {

@@ -1,5 +1,6 @@
-"""Philox4x32-10, in Triton and in plain tensor operations."""
+"""Philox4x32-10, in Triton, in plain tensor operations, and on the host."""
 
+import numpy as np
 import torch
 
 from gems_dropout.runtime.language import tl, triton
@@ -69,3 +70,18 @@ def plain_blocks(key: torch.Tensor, low: torch.Tensor, high: torch.Tensor | int 
         w2 = w3.bitwise_xor_(product_a >> 32).bitwise_xor_(key_b).bitwise_and_(word)
         w1, w3 = product_b, product_a
     return torch.stack((w0, w1 & word, w2, w3 & word), dim=-1)
+
+
+def first_words(key: int, low: int, count: int) -> np.ndarray:
+    """Word 0 of `block(key, low, high)` for each `high` below `count`. It takes the host some tens of microseconds."""
+    word, half = np.uint64(0xFFFFFFFF), np.uint64(32)
+    # Words 0 and 2 are multiplied, and words 1 and 3 mixed in.
+    even, odd = np.zeros((2, 2, count), np.uint64)
+    even[0], odd[0], even[1] = low & 0xFFFFFFFF, low >> 32, np.arange(count)
+    multipliers = np.array([[MULTIPLIER_B.value], [MULTIPLIER_A.value]], np.uint64)
+    key_steps = np.array([[KEY_STEP_A.value], [KEY_STEP_B.value]], np.uint64)
+    keys = np.array([[key & 0xFFFFFFFF], [key >> 32]], np.uint64)
+    for round_keys in keys + np.arange(ROUNDS.value, dtype=np.uint64)[:, None, None] * key_steps:
+        products = even[::-1] * multipliers
+        even, odd = ((products >> half) ^ odd ^ round_keys) & word, products
+    return even[0]

@@ -268,17 +268,18 @@ def vector_width(input: TensorSpec) -> int:
     return math.gcd(STOCK_VECTOR_BYTES // size, input.numel, input.misalignment // size)
 
 
+def uniform_of(word: int) -> float:
+    """The fp32 number in (0, 1] that stock makes of a word."""
+    return float(np.float32(float(np.float32(word)) * 2.0**-32 + 2.0**-33))
+
+
 @functools.lru_cache(maxsize=1024)
 def _threshold(keep_probability: float, is_double: bool, paired: bool) -> int:
     """The first word that stock drops. Its uniform number never falls as the word grows."""
     if paired:
         return bisect.bisect_left(range(2**53), keep_probability, key=lambda bits: bits * 2.0**-53 + 2.0**-54)
-
-    def uniform(word: int) -> float:
-        return float(np.float32(float(np.float32(word)) * 2.0**-32 + 2.0**-33))
-
     limit = keep_probability if is_double else float(np.float32(keep_probability))
-    return bisect.bisect_left(range(2**32), limit, key=uniform)
+    return bisect.bisect_left(range(2**32), limit, key=uniform_of)
 
 
 def _mask(draft: Draft, pattern: StockPattern, threshold: int, advance: int, is_needed_again: bool) -> Mask:

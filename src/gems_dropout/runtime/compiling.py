@@ -19,11 +19,12 @@ TRITON_TYPES = {
     torch.float32: tl.float32,
     torch.float64: tl.float64,
     torch.int64: tl.int64,
+    torch.int32: tl.int32,
     torch.int16: tl.int16,
     torch.uint8: tl.uint8,
     torch.bool: tl.uint8,
 }
-_SIGNATURE_NAMES = {tl.int64: "i64", tl.int16: "i16", tl.uint8: "u8"}
+_SIGNATURE_NAMES = {tl.int64: "i64", tl.int32: "i32", tl.int16: "i16", tl.uint8: "u8"}
 _Constant = tl.constexpr
 _LEAVES = frozenset({TensorSpec, Drawn, float, Unsigned})
 

@@ -62,10 +62,15 @@ def may_collide(device: torch.device) -> bool:
     return answers.setdefault(target.default_generator(device).get_offset(), has_other_threads())
 
 
+def stocks_generator(device: torch.device) -> torch.Generator:
+    """The one that PyTorch's own ops draw from, under the interpreter too."""
+    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+
+
 @contextlib.contextmanager
 def rewound_on_error(device: torch.device) -> Iterator[None]:
     """Undo whatever the block drew from the device's generator if the block raises."""
-    generator = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+    generator = stocks_generator(device)
     state = generator.get_state()
     try:
         yield

@@ -8,7 +8,7 @@ import torch
 from gems_dropout.ops.common.redrawing import Redrawing
 from gems_dropout.ops.common.structs import Struct
 from gems_dropout.ops.fused.description import BackwardCall, Drop, ForwardCall, FusedOp, Results, results_by_formula
-from gems_dropout.ops.fused.planning import plan_fused
+from gems_dropout.ops.fused.planning import MaskSource, plan_fused
 from gems_dropout.rng.mask import Mask, State
 from gems_dropout.rng.stock_stream import StockPattern, draw_fused
 from gems_dropout.runtime.declining import Declined
@@ -26,6 +26,7 @@ class StandingIn(NamedTuple):
 
     call: ForwardCall
     dropped: TensorSpec
+    source: Callable[[TensorSpec, float], MaskSource] | None = None  # of that tensor and p, if it is not `F.dropout`
 
 
 class _StocksDraw:
@@ -65,9 +66,9 @@ def on_stocks_mask(
         if any(each.device != input.device for each in others):
             raise Declined("its tensors are on several devices")
         draft, (_, _, *specs) = draft_for(generator, p, *fields)
-        call, dropped = operands(*specs).as_call(draft.device)  # type: ignore[attr-defined]
+        call, dropped, source = operands(*specs).as_call(draft.device)  # type: ignore[attr-defined]
         # Both passes of a reentrant checkpoint have to round alike.
-        return plan_fused(op, draft, call, _StocksDraw(dropped, p), always_alike=True)
+        return plan_fused(op, draft, call, (source or _StocksDraw)(dropped, p), always_alike=True)
 
     planned = PlannedFunction(f"fused {name}", decide, counted=())  # The fusion report shows why a call was declined.
     # A warm call is spared making the struct.

@@ -31,6 +31,29 @@ def test_a_storages_owners_are_counted():
     assert torch_private.has_one_tensor(storage)
 
 
+def test_a_reference_from_python_is_told_from_one_that_autograd_holds():
+    tensors = [leaf(3).exp(), values(3)]
+    result = tensors[0].sin()
+    assert not torch_private.is_any_held_elsewhere(tensors)
+    for at in range(2):
+        holder = [tensors[at]]
+        assert torch_private.is_any_held_elsewhere(tensors)
+        holder.clear()
+    assert not torch_private.has_custom_backward(result)
+
+
+def test_autograds_nodes_are_counted():
+    x, before = leaf(3), torch_private.nodes_made()
+    x.sin().cos()
+    assert torch_private.nodes_made() == before + 2
+
+
+def test_an_ops_arguments_are_named():
+    op = torch.ops.aten.add_.Tensor
+    assert torch_private.named_arguments(op, (3,), {"other": 4}) == {"self": 3, "other": 4, "alpha": 1}
+    assert torch_private.written_arguments(op) == ["self"]
+
+
 def test_without_a_name_the_backend_hands_back_and_the_explicit_api_works():
     program = """
 import torch

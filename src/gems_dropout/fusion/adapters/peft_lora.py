@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gems_dropout.fusion.adapters.digests import check_unchanged
 from gems_dropout.fusion.entries import as_written
-from gems_dropout.fusion.fusions import Fusion
+from gems_dropout.fusion.fusions import Context, Fusion
 from gems_dropout.fusion.guards.callees import is_dropout, step_of, unhooked
 from gems_dropout.fusion.guards.inert import attribute
 from gems_dropout.fusion.guards.journals import as_in_forward
 from gems_dropout.fusion.guards.objections import is_bare_linear, objection_to
 from gems_dropout.fusion.patterns.linear import LINEAR, drop_into
 from gems_dropout.fusion.patterns.lora import Update
+from gems_dropout.fusion.reading.digests import check_unchanged
 from gems_dropout.fusion.records import NOT_DROPPING, Record
 from gems_dropout.fusion.saved_inputs import Outcome, Watch
-from gems_dropout.fusion.settings import Settings
 from gems_dropout.fusion.steps import DropoutStep, IdentityStep, LinearStep
 from gems_dropout.runtime.declining import NOT_PLAIN, Declined
 from gems_dropout.runtime.floats import autocast_type, cast
@@ -218,12 +217,12 @@ class _Twin:
         return hidden if isinstance(hidden, Declined) else call.summed(result, hidden)
 
 
-def adapt(module: Any, owner: Any, settings: Settings) -> Fusion:
+def adapt(module: Any, owner: Any, context: Context) -> Fusion:
     dropouts = [unhooked(step_of(each)) for each in module.lora_dropout.children()]
     if not any(map(is_dropout, dropouts)):
         if IdentityStep not in map(type, dropouts):
             return Fusion()
-        if not settings.even_at_zero:
+        if not context.settings.even_at_zero:
             return Fusion(reason=_AT_ZERO.reason)
     kind = CLASSES[f"{owner.__module__}.{owner.__qualname__}"]
     check_unchanged(owner, {"forward": kind.digests, **_HELPERS_DIGESTS})

@@ -9,10 +9,11 @@ from torch import Tensor
 from gems_dropout.fusion.guards.inert import Deferred
 from gems_dropout.fusion.guards.journals import as_in_forward
 from gems_dropout.fusion.guards.objections import is_bare_linear, objection_to
-from gems_dropout.fusion.patterns.pattern import Around, Bias, Outcome, Pattern
+from gems_dropout.fusion.patterns import PRE_NORM
+from gems_dropout.fusion.patterns.pattern import Around, Outcome, Pattern
 from gems_dropout.fusion.records import Record
 from gems_dropout.fusion.saved_inputs import Watch
-from gems_dropout.fusion.steps import AddStep, IdentityStep, LinearStep, linear
+from gems_dropout.fusion.steps import AddStep, IdentityStep, LinearStep, ScaleStep, linear
 from gems_dropout.fusion.unsure import Unsure
 from gems_dropout.runtime.declining import NOT_PLAIN, Declined
 from gems_dropout.runtime.private.torch_private import (
@@ -32,17 +33,24 @@ def _is_kept_by_a_linear(takers: Sequence) -> bool:
     return all(type(each) is IdentityStep for each in before) and is_bare_linear(last)
 
 
+def factor_of(step: ScaleStep) -> Tensor:
+    factor: Any = step.factor.result() if type(step.factor) is Deferred else step.factor
+    if type(factor) not in PLAIN_CLASSES:
+        raise Unsure
+    return factor
+
+
 class Attempt:
     """For one window. If it declines, nothing has been drawn or written, and the window runs as it is."""
 
-    def __init__(self, pattern: Pattern, record: Record, *, has_linear: bool) -> None:
-        """With `has_linear`, the first step is a Linear ahead of the pattern."""
-        self._pattern, self._record, self._has_linear = pattern, record, has_linear
-        self._kinds = (LinearStep, *pattern.kinds) if has_linear else pattern.kinds
+    def __init__(self, pattern: Pattern, record: Record, *, has_lead: bool, is_last: bool = True) -> None:
+        """With `has_lead`, the first step is the one ahead of the pattern, which is tried again without it."""
+        self._pattern, self._record, self._is_last = pattern, record, is_last and not has_lead
+        self._lead = pattern.lead if has_lead else None
+        self._kinds = (self._lead, *pattern.kinds) if self._lead else pattern.kinds
         self._sum_at = self._kinds.index(AddStep) if AddStep in self._kinds else 0
-        self._around = Around(Watch(record), owns_input=has_linear)
+        self._around = Around(Watch(record), owns_input=self._lead is LinearStep)
         self._around_owning_output = dataclasses.replace(self._around, owns_output=True)
-        self._adds_bias = pattern.bias is Bias.ADDED
         self._refused: tuple | None = None
 
     def run(self, input: Any, steps: Sequence, takers: Sequence = ()) -> Outcome:
@@ -59,13 +67,13 @@ class Attempt:
             outcome = self._run_under_hooks(outcome, input, steps)
         elif type(outcome) is Around:
             outcome = self._run(outcome, input, steps)
-        if type(outcome) is not Tensor:
+        if isinstance(outcome, Declined):
             return self.decline(outcome)
         self._record.kernels_run += 1
         return outcome
 
     def decline(self, declined: Declined = UNSURE) -> Declined:
-        if not self._has_linear:  # Otherwise the pattern is tried again without it.
+        if self._is_last:
             self._record.note(declined)
         return declined
 
@@ -80,20 +88,41 @@ class Attempt:
     def _run(self, around: Around, input: Tensor, steps: Sequence) -> Outcome:
         is_deferred = self._sum_at and type(steps[self._sum_at].residual) is Deferred
         # A kernel's call checks these itself, but other work has to be spared in time.
-        if (is_deferred or self._has_linear) and not (target.serves(input) and is_plain_thread()):
+        if (is_deferred or self._lead) and not (target.serves(input) and is_plain_thread()):
             return NOT_PLAIN
-        if is_deferred:
-            try:
+        try:
+            if is_deferred:
                 steps[self._sum_at].residual = steps[self._sum_at].residual.result()
-            except Unsure:
-                return UNSURE
-        if not self._has_linear:
-            return self._pattern.run(input, around, *steps)
+            if self._lead is ScaleStep:
+                around = Around(around.watch, owns_output=around.owns_output, scale=factor_of(steps[0]))
+        except Unsure:
+            return UNSURE
+        if self._lead is not LinearStep:
+            return self._pattern.run(input, around, *steps[1:] if self._lead else steps)
         weight, bias = steps[0].weight, steps[0].bias
         if bias is not None:
             around = Around(around.watch, bias, True, around.owns_output)
-            bias = None if self._adds_bias else bias.detach()
+            bias = None if self._pattern.adds_bias else bias.detach()
         outcome = self._pattern.run(linear(input, weight, bias), around, *steps[1:])
-        if type(outcome) is not Tensor:
+        if isinstance(outcome, Declined):
             self._refused = input.shape, input.dtype  # The Linear now runs a second time, which must stay rare.
         return outcome
+
+
+class PreNormAttempt:
+    """For a window whose sum goes on into a norm. That is the first of its `takers`, and is tried with it first."""
+
+    def __init__(self, pattern: Pattern, record: Record, *, has_lead: bool) -> None:
+        self._with_norm = Attempt(PRE_NORM[pattern], record, has_lead=has_lead, is_last=False)
+        self._alone = Attempt(pattern, record, has_lead=has_lead)
+        self.decline = self._alone.decline
+
+    def run(self, input: Any, steps: Sequence, takers: Sequence) -> Outcome | tuple[Tensor, Tensor]:
+        """The sum, or the norm's result and the sum."""
+        outcome = self._with_norm.run(input, (*steps, takers[0]), takers[1:])
+        return self._alone.run(input, steps) if isinstance(outcome, Declined) else outcome
+
+
+def reshaped_alike(normed: Tensor | None, total: Tensor) -> Tensor | None:
+    """For a sum that was reshaped after its norm had been taken. None if its rows are no longer the same."""
+    return normed.view(total.shape) if normed is not None and normed.shape[-1:] == total.shape[-1:] else None

@@ -8,17 +8,22 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 
-from gems_dropout.fusion.guards import inert
+from gems_dropout.fusion.guards import drop_paths, inert
+from gems_dropout.fusion.guards.objections import CHILDREN_CHANGED
 from gems_dropout.fusion.guards.readers import reader_for
 from gems_dropout.fusion.lifetimes import keep_by_id
 from gems_dropout.fusion.steps import (
     BUILTIN_MAKERS,
+    DROPS,
+    PRODUCTS,
     SUMS,
     AddStep,
     DropoutStep,
     IdentityStep,
+    ScaleStep,
     Step,
     maker_in_python,
 )
@@ -26,27 +31,46 @@ from gems_dropout.fusion.unsure import Unsure
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.private.torch_private import (
     GLOBAL_HOOKS,
+    IS_ONLY_FORWARD,
     MODULE_CALL,
+    PLAIN_CLASSES,
 )
 
 
-class Hooked(Declined):
-    """Calling the module would run more than its `forward`, which does the `step`."""
+class Withheld(Declined):
+    """No kernel may do this `step` now. A checkpoint's recomputation passes over that, if its forward's did."""
 
-    def __init__(self, module: Module, step: Step) -> None:
-        super().__init__(f"a {type(module).__name__} is hooked, wrapped or compiled")
+    def __init__(self, reason: str, step: Step) -> None:
+        super().__init__(reason)
         self.step = step
 
 
 Found = Step | Declined | None  # None if it is no step
 
 
+def why_not_bare(module: object) -> str:
+    return f"a {type(module).__name__} is hooked, wrapped or compiled"
+
+
+def withheld(reason: str, step: Found) -> Found:
+    return step if step is None or isinstance(step, Declined) else Withheld(reason, step)
+
+
 def _hooked(module: Module, step: Found) -> Found:
-    return step if step is None or isinstance(step, Declined) else Hooked(module, step)
+    return withheld(why_not_bare(module), step)
 
 
 def unhooked(step: Found) -> Found:
-    return step.step if type(step) is Hooked else step
+    return step.step if type(step) is Withheld else step
+
+
+def behind(passage: Found, step: Found) -> Found:
+    """For a step whose input first goes through a call that was guessed to be the identity."""
+    if type(passage) is IdentityStep:
+        return step
+    if type(passage) is Withheld and type(passage.step) is IdentityStep:
+        return withheld(passage.reason, unhooked(step))
+    return passage if isinstance(passage, Declined) else CHILDREN_CHANGED
 
 
 def _no_step(*arguments: object, **keywords: object) -> None:
@@ -59,18 +83,23 @@ class _Makers(dict[object, Callable[..., Found]]):
     def __missing__(self, function: object) -> Callable[..., Found]:
         if maker := maker_in_python(function):
             return self.setdefault(function, maker)
+        if maker := drop_paths.maker_of(function):
+            return maker
         if type(function) is functools.partial and not function.args:
             return functools.partial(self[function.func], **function.keywords)
         return functools.partial(step_of, function) if isinstance(function, Module) else _no_step
 
 
 makers = _Makers(BUILTIN_MAKERS)
-_SUM_IDS = frozenset(map(id, SUMS))  # Comparing or hashing could run anybody's code.
+# Comparing or hashing could run anybody's code.
+_SUM_IDS, _PRODUCT_IDS = frozenset(map(id, SUMS)), frozenset(map(id, PRODUCTS))
 
 
-def step_on_second(function: object, first: object) -> AddStep | None:
+def step_on_second(function: object, first: object) -> AddStep | ScaleStep | None:
     """For `function(first, input)`. A sum into `first` is no step, since others may see that tensor."""
-    return AddStep(first, True) if id(function) in _SUM_IDS else None
+    if id(function) in _SUM_IDS:
+        return AddStep(first, True)
+    return ScaleStep(first) if id(function) in _PRODUCT_IDS else None
 
 
 def step_of_call(function: object, /, *arguments: object, **keywords: object) -> Found:
@@ -95,13 +124,21 @@ _readers: dict[int, Callable[[Module], Found]] = {}  # for each living class
 _READERS_NAMES = {
     **GLOBAL_HOOKS,
     "attribute": inert.attribute,
+    "drop_path": drop_paths.step_of_forward,
+    "flag": inert.flag,
     "hooked": _hooked,
     "IdentityStep": IdentityStep,
     "makers": makers,
     "MODULE_CALL": MODULE_CALL,
     "ModuleType": types.ModuleType,
     "read_anew": _read_anew,
+    "Tensor": Tensor,
 }
+# Whether calling a module runs its class's `forward` and nothing else.
+is_bare: Callable[[Module], bool] = eval(
+    f"lambda module: type(module).__call__ is MODULE_CALL and bool(own := module.__dict__) and {IS_ONLY_FORWARD}",
+    dict(_READERS_NAMES),
+)
 
 
 def step_of(callee: Any) -> Found:
@@ -114,11 +151,26 @@ def step_of(callee: Any) -> Found:
         return _no_kernel(type(callee))
 
 
+def called(callee: Any, *arguments: object) -> object:
+    """For an operand that goes through an identity, or is reshaped."""
+    if type(callee) is types.BuiltinMethodType and type(callee.__self__) in PLAIN_CLASSES:
+        inert.check_reshaping(callee.__name__, *arguments)
+        return inert.Deferred(callee, arguments)
+    if len(arguments) != 1 or type(step_of(callee)) is not IdentityStep:
+        raise Unsure
+    return arguments[0]
+
+
 def is_step(found: Found) -> bool:
     """Leaving hooks aside."""
     return isinstance(unhooked(found), Step)
 
 
-def is_dropout(found: Found) -> bool:
+def is_drop(found: Found) -> bool:
     """Leaving hooks aside."""
+    return type(unhooked(found)) in DROPS
+
+
+def is_dropout(found: Found) -> bool:
+    """Leaving hooks aside. Stochastic depth is none."""
     return type(unhooked(found)) is DropoutStep

@@ -13,6 +13,7 @@ import torch
 from torch.nn import Module
 
 from gems_dropout.fusion.lifetimes import keep_by_id
+from gems_dropout.fusion.reading.operations import RESHAPES
 from gems_dropout.fusion.unsure import Unsure
 from gems_dropout.models.training_flag import Flag
 from gems_dropout.runtime.private.torch_private import BUFFERS, CHILDREN, PARAMETERS, PLAIN_CLASSES
@@ -113,8 +114,22 @@ def computed(name: str, *operands: object) -> object:
     raise Unsure
 
 
+def check_reshaping(name: str, *sizes: object) -> None:
+    """That this method of a tensor, with these arguments, leaves the elements in their order."""
+    is_pytorchs = name in RESHAPES and type(getattr(torch.Tensor, name)) is types.MethodDescriptorType
+    if not (is_pytorchs and _is_constant(sizes)):
+        raise Unsure
+
+
 def at_hand(value: object) -> object:
     """For a place where no `Deferred` may go."""
     if type(value) is Deferred:
+        raise Unsure
+    return value
+
+
+def flag(value: object) -> bool:
+    """For a test, since the truth of anything else could be anybody's code."""
+    if type(value) is not bool:
         raise Unsure
     return value

@@ -47,6 +47,17 @@ def _forwards_verdict(module: object, verdict: object) -> Any:
     return None
 
 
+def decided_in_forward(module: object, decide: Callable[[], Any]) -> tuple[Any, bool]:
+    """`decide()`, or in a recomputation what that gave in its forward. And whether this is a recomputation."""
+    if not torch_private.saved_tensor_hooks():
+        return decide(), False
+    checkpoint, is_recomputing = torch_private.checkpoint_frame()
+    if checkpoint is not None and is_recomputing:
+        return _forwards_verdict(module, None), True
+    _forwards_verdict(module, verdict := decide())
+    return verdict, False
+
+
 def as_in_forward(module: object, verdict: object, steps: Sequence, run: Callable[[Any, Sequence], Outcome]) -> Outcome:
     """`run(verdict, steps)` under saved-tensor hooks, unless the verdict declines. `run` has to check the steps again.
 

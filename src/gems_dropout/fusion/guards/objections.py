@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gems_dropout.fusion.records import NOT_DROPPING
-from gems_dropout.fusion.steps import DropoutStep, LinearStep
+from gems_dropout.fusion.steps import DropoutStep, DropPathStep, DropStep, LinearStep
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.private.torch_private import PLAIN_CLASSES
 
@@ -17,7 +17,7 @@ _IN_PLACE = Declined("its dropout works in place")
 _ODD_P = Declined("its dropout's p is not between 0 and 1")
 
 
-def _objection_to_dropout(step: DropoutStep) -> Declined | None:
+def _objection_to_dropout(step: DropStep) -> Declined | None:
     p = step.p
     if not isinstance(p, (float, int)) or type(step.training) is not bool:
         return _ODD_SETTINGS
@@ -37,6 +37,9 @@ def objection_to(steps: Sequence[Any], kinds: tuple[type, ...]) -> Declined | No
             return step if isinstance(step, Declined) else CHILDREN_CHANGED if step else _UNKNOWN_FUNCTION
         if found is DropoutStep:
             if declined := _objection_to_dropout(step):
+                return declined
+        elif found is DropPathStep:
+            if declined := _objection_to_dropout(step) or (None if step.recipe else _UNKNOWN_FUNCTION):
                 return declined
         elif found is LinearStep and not (type(step.weight) in PLAIN_CLASSES and type(step.bias) in _PLAIN_BIASES):
             return _WRAPPED_WEIGHT

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from gems_dropout.fusion.guards import inert
-from gems_dropout.fusion.guards.callees import Hooked, makers, step_of
+from gems_dropout.fusion.guards.callees import Withheld, makers, step_of
 from gems_dropout.fusion.guards.objections import objection_to
 from gems_dropout.fusion.reading.operations import OPERATOR_NAMES
 from gems_dropout.fusion.steps import DropoutStep, IdentityStep, SoftmaxStep
@@ -161,7 +161,7 @@ class Stage:
 
     def _step(self, callee: object, traced: Traced, arguments: tuple, keywords: dict) -> Traced:
         step: Any = makers[callee](*arguments, **keywords) if arguments or keywords else step_of(callee)
-        if type(step) is Hooked:
+        if type(step) is Withheld:
             if not self._passes_over_hooks:
                 raise Stopped(step)
             step = step.step

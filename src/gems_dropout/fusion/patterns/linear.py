@@ -5,7 +5,7 @@ from typing import Generic
 
 import torch
 
-from gems_dropout.fusion.patterns.pattern import Around, Bias, Outcome, Pattern
+from gems_dropout.fusion.patterns.pattern import Around, Outcome, Pattern
 from gems_dropout.fusion.saved_inputs import Watch
 from gems_dropout.fusion.steps import DropoutStep, LinearStep, linear
 from gems_dropout.ops.common.structs import Struct, T
@@ -87,6 +87,6 @@ def _is_narrow(dropout: DropoutStep, step: LinearStep) -> bool:
     return is_known and weight.dim() == 2 and 0 < len(weight) <= MAX_NARROW_OUTPUTS
 
 
-LINEAR = Pattern("dropout, linear", (DropoutStep, LinearStep), _run, _is_narrow, Bias.IGNORED)
+LINEAR = Pattern("dropout, linear", (DropoutStep, LinearStep), _run, _is_narrow, lead=None)
 # An adapter of any rank, as the layers for quantised bases write it.
-TWO_LINEARS = Pattern(LINEAR.name, (DropoutStep, LinearStep, LinearStep), _run_both, bias=Bias.IGNORED)
+TWO_LINEARS = Pattern(LINEAR.name, (DropoutStep, LinearStep, LinearStep), _run_both, lead=None)

@@ -8,7 +8,7 @@ import collections
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gems_dropout.fusion.reading.lowering import Block, Instruction, own_nodes, places_of_blocks
@@ -44,6 +44,11 @@ class Liveness:
 
     def is_read_after(self, instruction: Instruction, variable: str) -> bool:
         return bool(instruction.live_after & self._bits[variable])
+
+    def read_first(self, instructions: Sequence[Instruction]) -> list[str]:
+        """The variables that these may read before they have assigned them."""
+        live = functools.reduce(lambda live, each: self._effects[each].live_before(live), reversed(instructions), 0)
+        return [name for name, bit in self._bits.items() if live & bit]
 
     def _inner_blocks(self, instruction: Instruction) -> list[Block]:
         return [self._blocks[place] for place in places_of_blocks(instruction.node)]

@@ -48,6 +48,26 @@ class Instruction:
         """Of a load or a store."""
         return self.node.id if self.kind is Kind.LOAD else self.node.targets[0].id
 
+    @property
+    def unpacked(self) -> list[str]:
+        """The variables of a statement such as `output, weights = ...`."""
+        match self.node:
+            case ast.Assign([ast.Tuple(targets)]) if all(type(each) is ast.Name for each in targets):
+                return [*map(ast.unparse, targets)]
+        return []
+
+    @property
+    def mentioned(self) -> set[str]:
+        """The variables that it names by itself, and not through an operand."""
+        names = {each.id for each in ast.walk(self.node) if isinstance(each, ast.Name)}
+        return names - {each.temporary for each in self.operands}
+
+    @property
+    def assigned(self) -> set[str]:
+        """Those of them that it may assign or delete."""
+        names = [each for each in ast.walk(self.node) if isinstance(each, ast.Name)]
+        return {each.id for each in names if not isinstance(each.ctx, ast.Load)}
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Block:
@@ -170,8 +190,8 @@ def _pair_stores_with_loads(block: Block) -> None:
         elif each.kind is Kind.LOAD and (store := unread.pop(each.variable, None)):
             store.partner, each.partner = each, store
         elif each.kind in (Kind.OPAQUE, Kind.STARRED_CALL):
-            for node in ast.walk(each.node):
-                unread.pop(getattr(node, "id", ""), None)
+            for variable in each.mentioned:
+                unread.pop(variable, None)
 
 
 def lowered(tree: ast.FunctionDef) -> dict[tuple[ast.AST, str], Block]:

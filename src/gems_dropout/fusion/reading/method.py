@@ -5,7 +5,7 @@ import functools
 
 from gems_dropout.fusion.reading import source
 from gems_dropout.fusion.reading.liveness import Liveness
-from gems_dropout.fusion.reading.lowering import Instruction, Kind, lowered
+from gems_dropout.fusion.reading.lowering import Block, Instruction, Kind, lowered
 from gems_dropout.fusion.reading.paths import Path, Paths
 from gems_dropout.fusion.reading.source import Definition, Unreadable
 
@@ -23,10 +23,11 @@ def _inspects_its_variables(node: ast.AST) -> bool:
 
 
 class Method:
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, *, is_wrapper: bool) -> None:
+        """A decorator's wrapper may take its module among its `*arguments`."""
         self.definition, self.tree = definition, source.tree_of(definition)
         nodes, code = list(ast.walk(self.tree)), definition.code
-        if not code.co_argcount or any(map(_inspects_its_variables, nodes)):
+        if not (code.co_argcount or is_wrapper) or any(map(_inspects_its_variables, nodes)):
             raise Unreadable(f"{definition.qualname} inspects its own variables, or names no self")
         self.blocks = lowered(self.tree)
         self.liveness, self.paths = Liveness(self.blocks), Paths(definition, self.tree)
@@ -41,6 +42,15 @@ class Method:
         named = [path for each in nodes if isinstance(each, ast.Attribute) for path in self.paths.of(each)]
         self.own_attributes = [path for path in dict.fromkeys(named) if path.is_own_attribute]
 
+    @property
+    def body(self) -> Block:
+        return self.blocks[self.tree, "body"]
+
+    @property
+    def self_name(self) -> str | None:
+        code = self.definition.code
+        return code.co_varnames[0] if code.co_argcount else None
+
     def is_shared(self, variable: str) -> bool:
         """Whether other functions can see it."""
         return self.definition.mangled(variable) in self._shared
@@ -48,19 +58,23 @@ class Method:
     @property
     def returned(self) -> Instruction | None:
         """What the last statement returns."""
-        last = self.blocks[self.tree, "body"].instructions[-1]
+        last = self.body.instructions[-1]
         return last.operands[0] if isinstance(last.node, ast.Return) and last.operands else None
 
 
 @functools.lru_cache(maxsize=source.MAX_FUNCTIONS)
-def _method_or_reason(definition: Definition) -> Method | str:
+def _method_or_reason(definition: Definition, is_wrapper: bool) -> Method | str:
     try:
-        return Method(definition)
+        return Method(definition, is_wrapper=is_wrapper)
     except Unreadable as error:
         return str(error)
 
 
-def read(function: object) -> Method:
-    if isinstance(method := _method_or_reason(Definition.of(function)), str):
+def read_definition(definition: Definition, *, is_wrapper: bool = False) -> Method:
+    if isinstance(method := _method_or_reason(definition, is_wrapper), str):
         raise Unreadable(method)
     return method
+
+
+def read(function: object) -> Method:
+    return read_definition(Definition.of(function), is_wrapper=hasattr(function, "__wrapped__"))

@@ -18,6 +18,7 @@ OPERATOR_NAMES: dict[type, str] = {
     ast.Invert: "invert",
     ast.Subscript: "getitem",
 }
+RESHAPES = frozenset({"reshape", "view", "flatten", "unsqueeze"})  # methods of a tensor
 
 
 def operator_name(instruction: Instruction) -> str | None:

@@ -31,7 +31,8 @@ class Path(NamedTuple):
 
 class Paths:
     def __init__(self, definition: Definition, tree: ast.FunctionDef) -> None:
-        self._definition, self._self = definition, definition.code.co_varnames[0]
+        self._definition = definition
+        self._self = definition.code.co_varnames[0] if definition.code.co_argcount else None
         self._locals = {*definition.code.co_varnames, *definition.code.co_cellvars}
         self._of_variables: dict[str, list[Path]] = {}
         self._assigned: dict[str, list[ast.expr]] = collections.defaultdict(list)

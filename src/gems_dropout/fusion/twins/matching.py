@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gems_dropout.fusion.patterns import PATTERNS
-from gems_dropout.fusion.patterns.pattern import Bias, Pattern
-from gems_dropout.fusion.steps import DropoutStep, LinearStep
+from gems_dropout.fusion.patterns.pattern import Pattern
+from gems_dropout.fusion.steps import LinearStep
 
 NO_PATTERN = "no pattern fits what comes before and after its dropout"
 REACH = max(len(each.kinds) for each in PATTERNS)  # No match takes a step that is further from its dropout.
@@ -15,20 +15,23 @@ class Match(NamedTuple):
     pattern: Pattern
     start: int
     stop: int
-    wants_linear: bool  # which is the step before `start`
+    wants_lead: bool  # which is the step before `start`
     wants_takers: bool
+
+
+def is_worth_leading(step: Any, pattern: Pattern, own: Sequence[Any]) -> bool:
+    """Looking at a Linear costs each call time. That pays for its bias, or to know that the input is ours alone."""
+    if type(step) is not pattern.lead:
+        return False
+    return type(step) is not LinearStep or step.bias is not None or pattern.gains_by_owning_input(*own)
 
 
 def matches(steps: Sequence[Any], at: int) -> Iterator[Match]:
     """Those around the dropout `steps[at]`, the best first. Each step's result goes to the next step."""
     for pattern in PATTERNS:
-        start = at - pattern.kinds.index(DropoutStep)
+        start = at - pattern.drop_at
         stop = start + len(pattern.kinds)
         own = steps[max(start, 0) : stop]
         if start >= 0 and tuple(map(type, own)) == pattern.kinds and pattern.fits(*own):
-            before = steps[start - 1] if start and pattern.bias is not Bias.IGNORED else None
-            # Looking at a Linear costs each call time. That pays for its bias, or to know that the input is ours alone.
-            wants_linear = type(before) is LinearStep and (
-                before.bias is not None or pattern.gains_by_owning_input(*own)
-            )
-            yield Match(pattern, start, stop, wants_linear, pattern.gains_by_owning_output(*own))
+            wants_lead = start > 0 and is_worth_leading(steps[start - 1], pattern, own)
+            yield Match(pattern, start, stop, wants_lead, pattern.gains_by_owning_output(*own))

@@ -9,111 +9,168 @@ from typing import Any
 
 import torch
 
-from gems_dropout.fusion.entries import give_entry
-from gems_dropout.fusion.fusions import Fusion, MakeTwin
-from gems_dropout.fusion.guards.attempts import Attempt
-from gems_dropout.fusion.guards.crossings import Crossing
+from gems_dropout.fusion.fusions import Context, Ending, Fusion, Keys, MakeTwin
+from gems_dropout.fusion.guards.attempts import Attempt, PreNormAttempt
+from gems_dropout.fusion.guards.crossings import Crossing, IntoChild, IntoFunction, Passage
 from gems_dropout.fusion.patterns.attention import NAME as ATTENTION
-from gems_dropout.fusion.reading.lowering import Instruction
+from gems_dropout.fusion.reading.branches import Branch
+from gems_dropout.fusion.reading.lowering import Instruction, Kind
 from gems_dropout.fusion.reading.source import Unreadable
+from gems_dropout.fusion.reading.windows import Window
 from gems_dropout.fusion.records import Record
+from gems_dropout.fusion.skipping.skipper import NO_BRANCH, Skipper
 from gems_dropout.fusion.twins.attending import Attention, attention_of
+from gems_dropout.fusion.twins.guessing import Guesser
 from gems_dropout.fusion.twins.matching import NO_PATTERN
 from gems_dropout.fusion.twins.placing import Placement, Placer
-from gems_dropout.fusion.twins.rewriting import Changes, twin_of, twins_code, windows_of
+from gems_dropout.fusion.twins.rewriting import Changes, twin_of, twins_code
 from gems_dropout.runtime.private.transformers_private import attention_implementation
 
 MAX_HELPER_DEPTH = 3
 
 
 @dataclasses.dataclass
-class _Visit:
-    """To one method, from one place."""
+class _Callee:
+    """Whose ending a call goes into."""
 
-    placer: Placer
-    depth: int = 0
-    is_idle: bool = False  # It is called only in branches that are switched off.
-    crossings: dict[Placement, Callable[[Record], Crossing]] = dataclasses.field(default_factory=dict)
-    attention: Attention = dataclasses.field(default_factory=Attention)
+    ending: Ending
+    keys: Keys | None = None  # that lead to it, if it is a child
+
+    def passage(self, record: Record) -> Passage:
+        return IntoChild(record) if self.keys else IntoFunction(self.ending.function, self.ending.make_twin(record))
+
+    @property
+    def dropping(self) -> Keys:
+        """The keys of the module that holds the dropout."""
+        return (*(self.keys or ()), *self.ending.keys)
+
+
+class _Visit:
+    """To one method."""
+
+    def __init__(self, guesser: Guesser, depth: int, *, is_idle: bool = False) -> None:
+        """It `is_idle` if it is called only in branches that are switched off."""
+        self.guesser, self.placer, self.depth, self.is_idle = guesser, Placer(guesser), depth, is_idle
+        self.callees: dict[Instruction, _Callee] = {}  # by their call
+        self.attention = Attention()
 
     def is_idle_at(self, instruction: Instruction) -> bool:
-        return self.is_idle or self.placer.lookup.is_taken(instruction.block) is False
+        return self.is_idle or self.guesser.lookup.is_taken(instruction.block) is False
 
     @property
     def changes(self) -> Changes:
-        return Changes(tuple(self.placer.placements), self.attention.regions, self.attention.detours)
+        return Changes(tuple(self.placer.placements), None, self.attention.regions, self.attention.detours)
 
-    def twin_maker(self) -> MakeTwin:
-        function, method, attention = self.placer.function, self.placer.method, self.attention
-        code, placements, crossings = twins_code(method, self.changes), self.changes.placements, self.crossings
+    def twin_maker(self, changes: Changes) -> MakeTwin:
+        function, method, attention, callees = self.guesser.function, self.guesser.method, self.attention, self.callees
+        code = twins_code(method, changes)
 
         def make_twin(record: Record) -> Callable[..., object]:
-            attempts: list[Attempt | Crossing] = []
-            for window, each in windows_of(placements):
-                has_linear = window is each.with_linear
-                attempts.append(
-                    Attempt(each.pattern, record, has_linear=has_linear) if each.pattern else crossings[each](record)
-                )
+            attempts = [_attempt_for(part, placement, callees, record) for part, placement in changes.attempted()]
+            attempts += [callees[changes.tail_call].passage(record)] if changes.tail_call else []
             return twin_of(function, code, [*attempts, *attention.attempts(method, record)])
 
         return make_twin
 
 
-def _crossing(function: Any, make_twin: MakeTwin, record: Record) -> Crossing:
-    give_entry(function)  # Its code would otherwise change when another module is fused.
-    return Crossing(function, make_twin(record), record)
+def _attempt_for(
+    part: Window | Branch, placement: Placement, callees: dict[Instruction, _Callee], record: Record
+) -> object:
+    pattern = placement.pattern
+    assert pattern
+    if isinstance(part, Branch):
+        return Skipper(record, part.attributes)
+    attempt = functools.partial(PreNormAttempt if placement.ahead else Attempt, pattern, record)
+    if not placement.is_crossing:
+        return attempt(has_lead=part is placement.wider)
+    callee, with_lead = callees[part.first], attempt(has_lead=True) if pattern.lead else None
+    return Crossing(callee.passage(record), attempt(has_lead=False), with_lead, callee.ending.is_item)
 
 
 class _Survey:
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
-        self.twins: dict[Any, MakeTwin] = {}
-        self.patterns: list[str] = []
-        self.idle_patterns: list[str] = []
+    def __init__(self, module: torch.nn.Module, context: Context) -> None:
+        self._module, self._context = module, context
+        self.fusion = Fusion()
+        self.idle_patterns: tuple[str, ...] = ()
         self.has_dropout = False
-        self._seen: set[object] = set()
+        self._visits: dict[object, _Visit | None] = {}  # None while it lasts
 
     def add(self, function: Any, depth: int = 0, *, is_idle: bool = False) -> None:
-        if function not in self._seen:
-            self._seen.add(function)
-            self._place(visit := _Visit(Placer(self._module, function), depth, is_idle))
+        if function not in self._visits:
+            self._visits[function] = None
+            self._place(visit := _Visit(Guesser(self._module, function), depth, is_idle=is_idle))
             if any(visit.changes):
-                self.twins[function] = visit.twin_maker()
+                self.fusion.twins[function] = visit.twin_maker(visit.changes)
+            self._visits[function] = visit
 
     def _place(self, visit: _Visit) -> None:
-        visit.attention = attention_of(visit.placer.method, visit.placer.lookup, attention_implementation(self._module))
+        guesser, placer, fusion = visit.guesser, visit.placer, self.fusion
+        visit.attention = attention_of(guesser.method, guesser.lookup, attention_implementation(self._module))
         for widest, *_ in visit.attention.regions:
-            visit.placer.reserve(widest.instructions)
+            placer.reserve(widest)
         if visit.attention.is_expected and not visit.is_idle:
-            self.patterns.append(ATTENTION)
-        for function, calls in visit.placer.helpers() if visit.depth < MAX_HELPER_DEPTH else ():
+            fusion.patterns += (ATTENTION,)
+        for function, calls in guesser.helpers() if visit.depth < MAX_HELPER_DEPTH else ():
             with contextlib.suppress(Unreadable):  # Such a helper is just called.
-                others = [call for call in calls if not self._crosses(visit, call, function)]
-                if others or not calls:
-                    is_idle = all(map(visit.is_idle_at, others)) if others else visit.is_idle
-                    self.add(inspect.unwrap(function), visit.depth + 1, is_idle=is_idle)
-        for dropout in visit.placer.dropouts():
+                is_idle = all(map(visit.is_idle_at, calls)) if calls else visit.is_idle
+                self.add(inspect.unwrap(function), visit.depth + 1, is_idle=is_idle)
+                for call in calls:
+                    self._cross(visit, call, self.ending_of(function))
+        for drop in guesser.drops():
             self.has_dropout = True
-            visit.placer.place_within(dropout)
-        for each in visit.placer.placements:
-            if each.pattern:
-                (self.idle_patterns if visit.is_idle_at(each.window.first) else self.patterns).append(each.pattern.name)
+            placer.place_within(drop)
+        for call, path, child in guesser.calls_of_children():
+            if placer.goes_into_a_sum(call):
+                self._cross(visit, call, self._context.ending_of(child), path.keys)
+        if self._context.settings.skip_dropped and not placer.find_branches():
+            fusion.why_whole = NO_BRANCH
+        for each in placer.placements:
+            if visit.is_idle_at(each.window.first):
+                self.idle_patterns += (each.name,)
+            else:
+                fusion.patterns += (each.name,)
 
-    def _crosses(self, caller: _Visit, call: Instruction, function: Any) -> bool:
-        """Whether a pattern begins in the helper and goes on after this call of it. It is then placed."""
-        if hasattr(function, "__wrapped__"):
-            return False
-        helper = _Visit(Placer(self._module, function), caller.depth + 1, caller.is_idle_at(call))
-        if rest := helper.placer.place_across(caller.placer, call):
-            self._place(helper)
-            caller.crossings[rest] = functools.partial(_crossing, function, helper.twin_maker())
-            caller.placer.place(rest)
-        return bool(rest)
+    def _cross(self, caller: _Visit, call: Instruction, ending: Ending | None, keys: Keys | None = None) -> None:
+        if ending and caller.placer.place_after(call, ending.kind, is_item=ending.is_item):
+            caller.callees[call] = callee = _Callee(ending, keys)
+            self.fusion.joined += (callee.dropping,) if callee.dropping else ()
+
+    def _tail_callee(self, visit: _Visit, call: Instruction, depth: int) -> _Callee | None:
+        guesser = visit.guesser
+        for path, child in [each[1:] for each in guesser.calls_of_children() if each[0] is call]:
+            return _Callee(ending, path.keys) if (ending := self._context.ending_of(child)) else None
+        callee = guesser.lookup.first(call.operands[0].written)
+        ending = self.ending_of(getattr(callee, "__func__", callee), depth + 1) if inspect.isroutine(callee) else None
+        return _Callee(ending) if ending else None
+
+    def ending_of(self, function: Any, depth: int = 0) -> Ending | None:
+        """For a method that has been visited, or a decorator around one."""
+        if depth > MAX_HELPER_DEPTH or not (visit := self._visits.get(inspect.unwrap(function))):
+            return None
+        with contextlib.suppress(Unreadable):
+            if function is not visit.guesser.function:
+                visit = _Visit(Guesser(self._module, function), depth)
+            elif found := visit.placer.ending():
+                (placement, kind), changes = found, visit.changes
+                make_twin = visit.twin_maker(changes._replace(placements=(*changes.placements, placement)))
+                return Ending(function, make_twin, kind, is_item=placement.window.last.kind is Kind.GROUP)
+            call = visit.guesser.method.returned
+            if (
+                call
+                and call.kind in (Kind.CALL, Kind.STARRED_CALL)
+                and (callee := self._tail_callee(visit, call, depth))
+            ):
+                visit.callees[call] = callee
+                make_twin = visit.twin_maker(visit.changes._replace(tail_call=call))
+                return callee.ending._replace(function=function, make_twin=make_twin, keys=callee.dropping)
+        return None
 
 
-def fuse_methods(module: torch.nn.Module, forward: Any) -> Fusion:
+def fuse_methods(module: torch.nn.Module, forward: Any, context: Context) -> Fusion:
     """Without a reason, the module has no dropout that could be seen."""
-    survey = _Survey(module)
+    survey = _Survey(module, context)
     survey.add(forward)
-    patterns = tuple(survey.patterns or survey.idle_patterns)
-    return Fusion(patterns, NO_PATTERN if survey.has_dropout and not patterns else None, survey.twins)
+    fusion = survey.fusion
+    fusion.patterns, fusion.ending = fusion.patterns or survey.idle_patterns, survey.ending_of(type(module).forward)
+    fusion.reason = NO_PATTERN if survey.has_dropout and not fusion.patterns else None
+    return fusion

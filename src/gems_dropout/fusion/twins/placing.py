@@ -1,19 +1,20 @@
 """Finds the windows in which a pattern is worth trying, for one method of one module."""
 
+import ast
 import dataclasses
-import types
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from gems_dropout.fusion.guards.callees import is_dropout, is_step, step_of_call, step_on_second, unhooked
+from gems_dropout.fusion.patterns import PRE_NORM
+from gems_dropout.fusion.patterns.drop_path import DROP_PATH
 from gems_dropout.fusion.patterns.pattern import Pattern
+from gems_dropout.fusion.reading.branches import Branch, branch_before
 from gems_dropout.fusion.reading.lowering import Instruction, Kind
-from gems_dropout.fusion.reading.method import read
-from gems_dropout.fusion.reading.operations import Operation, next_operation, operations_making, origin_of
-from gems_dropout.fusion.reading.windows import Window, only_taker, window_over
-from gems_dropout.fusion.steps import DropoutStep, IdentityStep, LinearStep
-from gems_dropout.fusion.twins.lookup import Lookup
+from gems_dropout.fusion.reading.operations import Operation, handed_on, origin_of
+from gems_dropout.fusion.reading.sums import Ahead, call_ahead
+from gems_dropout.fusion.reading.windows import Stretch, Window, is_sound, next_load, only_taker
+from gems_dropout.fusion.steps import DROPS, AddStep, DropPathStep, IdentityStep, LinearStep, NormStep
+from gems_dropout.fusion.twins.guessing import Guesser, Link
 from gems_dropout.fusion.twins.matching import REACH, Match, matches
 
 
@@ -22,133 +23,146 @@ class Placement:
     """It holds nothing of the module, so that modules with equal placements share their code."""
 
     window: Window
-    pattern: Pattern | None = None  # None for the rest of one that a helper begins. The window begins with its call.
-    with_linear: Window | None = None
+    pattern: Pattern | None = None  # None for the method's ending, which its caller goes on from
+    wider: Window | None = None  # with the pattern's lead
+    identities: frozenset[Operation] = frozenset()
     takers: tuple[Instruction, ...] = ()  # what will be called on the result
-    is_continued: bool = False  # by the method's caller
+    ahead: Ahead | None = None  # a norm of the result
+    is_crossing: bool = False  # The window then begins with the call in whose ending the pattern begins.
+    branch: Branch | None = None  # that may leave out dropped samples
 
     @property
     def widest(self) -> Window:
-        return self.with_linear or self.window
+        return self.wider or self.window
+
+    @property
+    def name(self) -> str:
+        assert self.pattern
+        return (PRE_NORM[self.pattern] if self.ahead else self.pattern).name
 
 
-@dataclasses.dataclass
-class Link:
-    """An operation, and the guess of its step."""
-
-    operation: Operation
-    step: object
+def _first_item(call: Instruction) -> tuple[Instruction, Instruction | None] | None:
+    """The instruction that gives the first item of the call's result, and the statement that unpacks it, if any."""
+    value = handed_on(call)
+    match (user := value.user) and user.written:
+        case ast.Subscript(_, ast.Constant(0)) if user and user.operands[0] is value:
+            return user, None
+        case ast.Assign() if user and (names := user.unpacked) and len(set(names)) == len(names):
+            return (load, user) if (load := next_load(user, names[0])) else None
+    return None
 
 
 class Placer:
-    def __init__(self, module: torch.nn.Module, function: Any) -> None:
-        self.function, self.method = function, read(function)
-        self.lookup = Lookup(module, function, self.method.paths)
+    def __init__(self, guesser: Guesser) -> None:
+        self._guesser, self._method = guesser, guesser.method
         self.placements: list[Placement] = []
+        self._stretches: list[Stretch] = []
         self._taken: set[Instruction] = set()
 
-    def _guess(self, operation: Operation) -> Link:
-        callee, first = operation.callee, self.lookup.first
-        callees = (
-            [getattr(torch.Tensor, callee, None)] if isinstance(callee, str) else self.lookup.candidates(callee.written)
-        )
-        others = [first(each.written) for each in operation.others]
-        keywords = {name: first(each.written) for name, each in operation.keywords}
-        step_of: Any = step_on_second if operation.is_input_second else step_of_call
-        known = [unhooked(step) for each in callees if is_step(step := step_of(each, *others, **keywords))]
-        return Link(operation, next((each for each in known if type(each) is DropoutStep), known[0] if known else None))
-
-    def _link_making(self, result: Instruction) -> Link | None:
-        guesses = (self._guess(each) for each in operations_making(result) if not each.is_input_second)
-        return next((each for each in guesses if each.step), None)
-
-    def dropouts(self) -> list[Link]:
-        def may_drop(callee: object) -> bool:
-            return any(is_dropout(step_of_call(callee, *rest)) for rest in ((), (0.5, True)))
-
-        paths = [path for path in self.method.calls if any(map(may_drop, self.lookup.at(path)))]
-        calls = sorted({call for path in paths for call in self.method.calls[path]}, key=lambda each: each.index)
-        return [link for call in calls if (link := self._link_making(call)) and type(link.step) is DropoutStep]
-
-    def links_after(self, value: Instruction) -> list[Link]:
-        links: list[Link] = []
-        while len(links) < REACH and (operation := next_operation(value)):
-            links.append(self._guess(operation))
-            value = operation.result
-        return links
-
-    def _links_before(self, link: Link) -> list[Link]:
-        links = [link]
-        while len(links) <= REACH and (before := self._link_making(origin_of(links[0].operation.input))):
-            links.insert(0, before)
-        return links[:-1]
-
-    def _window(self, links: list[Link], **ends: Any) -> Window | None:
-        window = window_over(self.method, [each.operation for each in links], **ends)
-        return window if window and self._taken.isdisjoint(window.instructions) else None
+    def _window(self, links: Sequence[Link], **given: Any) -> Window | None:
+        """`given` are those of its fields that do not follow from the links."""
+        operations = tuple(each for link in links for each in (*link.identities, link.operation))
+        opener = links[0].opener
+        fields: dict[str, Any] = {
+            "first": opener or operations[0].first,
+            "last": operations[-1].result,
+            "opener": opener,
+        } | given
+        window = Window(operations=operations, inert_calls=self._guesser.inert_calls(links), **fields)
+        return window if is_sound(self._method, window) and self._taken.isdisjoint(window.instructions) else None
 
     def _takers(self, window: Window) -> tuple[Instruction, ...]:
         """The callees on the result's way into a Linear, if the window can look at them."""
         takers: list[Instruction] = []
         value = window.last
-        while len(takers) < REACH and (call := only_taker(self.method, value)) and (link := self._link_making(call)):
+        while (
+            len(takers) < REACH
+            and (call := only_taker(self._method, value))
+            and (link := self._guesser.link_making(call))
+        ):
             takers.append(callee := call.operands[0])
             owner = callee.operands[0].written if callee.kind is Kind.ATTRIBUTE else None
-            is_own_child = getattr(owner, "id", None) == self.method.definition.code.co_varnames[0]
-            if not (is_own_child or callee.index < window.first.index):
+            if not (getattr(owner, "id", "") == self._method.self_name or callee.index < window.first.index):
                 break
             if type(link.step) is not IdentityStep:
                 return tuple(takers) if type(link.step) is LinearStep else ()
             value = call
         return ()
 
-    def _placement(self, match: Match, links: list[Link], *, is_continued: bool) -> Placement | None:
-        window = self._window(links[match.start : match.stop], is_returned=is_continued)
-        if window is None:
-            return None
-        wider = (
-            self._window(links[match.start - 1 : match.stop], is_returned=is_continued) if match.wants_linear else None
+    def _norm_ahead(self, window: Window, match: Match) -> Ahead | None:
+        ahead = call_ahead(self._method, window) if match.pattern in PRE_NORM else None
+        link = ahead and self._guesser.link_making(ahead.call)
+        return (
+            ahead
+            if link and type(link.step) is NormStep and PRE_NORM[match.pattern].fits(None, None, link.step)
+            else None
         )
-        return Placement(window, match.pattern, wider, self._takers(window) if match.wants_takers else (), is_continued)
 
-    def reserve(self, instructions: list[Instruction]) -> None:
-        """No window will hold any of these."""
-        self._taken.update(instructions)
-
-    def place(self, placement: Placement) -> None:
+    def _place(self, match: Match, links: Sequence[Link], window: Window, **fields: Any) -> Placement:
+        placement = Placement(
+            window,
+            match.pattern,
+            identities=frozenset(each for link in links for each in link.identities),
+            takers=self._takers(window) if match.wants_takers else (),
+            ahead=self._norm_ahead(window, match),
+            **fields,
+        )
         self.placements.append(placement)
-        self.reserve(placement.widest.instructions)
+        self.reserve(placement.widest)
+        return placement
 
-    def place_across(self, caller: "Placer", call: Instruction) -> Placement | None:
-        """For a helper whose last dropout begins a pattern that its caller ends. It gives the caller's part."""
-        returned = self.method.returned
-        last = returned and self._link_making(origin_of(returned))
-        if not last or type(last.step) is not DropoutStep:
-            return None
-        own, rest = [*self._links_before(last), last], caller.links_after(call)
-        for match in matches([each.step for each in own + rest], len(own) - 1):
-            if match.stop <= len(own):
-                return None
-            window = caller._window(rest[: match.stop - len(own)], after=call)
-            if window and (placement := self._placement(match, own, is_continued=True)):
-                self.place(placement)
-                return Placement(window)
+    def reserve(self, stretch: Stretch) -> None:
+        """No window will hold any of it."""
+        self._stretches.append(stretch)
+        self._taken.update(stretch.instructions)
+
+    def place_within(self, drop: Link) -> None:
+        before = self._guesser.links_before(drop)
+        links = [*before, drop, *self._guesser.links_after(drop.operation.result)]
+        for match in matches([each.step for each in links], len(before)):
+            if window := self._window(own := links[match.start : match.stop]):
+                lead = links[match.start - 1] if match.wants_lead else None
+                lead = self._guesser.scale_before(drop) if type(drop.step) is DropPathStep else lead
+                self._place(match, own, window, wider=lead and self._window([lead, *own]))
+                return
+
+    def goes_into_a_sum(self, call: Instruction) -> bool:
+        """The call's result, or its first item."""
+        values = [call, *(_first_item(call) or ())[:1]]
+        return any(type(link.step) is AddStep for value in values for link in self._guesser.links_after(value)[:1])
+
+    def place_after(self, call: Instruction, kind: type, *, is_item: bool) -> Placement | None:
+        """The rest of a pattern that begins with a step of that kind, at the end of the callee."""
+        value, opener = (_first_item(call) or (None, None)) if is_item else (call, None)
+        links = self._guesser.links_after(value) if value else []
+        for match in matches([kind(), *[each.step for each in links]], 0):
+            if window := self._window(own := links[: match.stop - 1], first=call, opener=opener):
+                return self._place(match, own, window, is_crossing=True)
         return None
 
-    def place_within(self, dropout: Link) -> None:
-        before = self._links_before(dropout)
-        links = [*before, dropout, *self.links_after(dropout.operation.result)]
-        for match in matches([each.step for each in links], len(before)):
-            if placement := self._placement(match, links, is_continued=False):
-                return self.place(placement)
+    def ending(self) -> tuple[Placement, type] | None:
+        """If the method returns what a dropout gives, or a tuple that begins with that. And that step's kind."""
+        if not (returned := self._method.returned):
+            return None
+        is_tuple = isinstance(returned.node, ast.Tuple) and returned.operands
+        drop = self._guesser.link_making(origin_of(returned.operands[0] if is_tuple else returned))
+        if not drop or type(drop.step) not in DROPS or not (window := self._window([drop], last=returned)):
+            return None
+        lead = self._guesser.link_making(origin_of(drop.operation.input))
+        if type(drop.step) is DropPathStep:
+            lead = self._guesser.scale_before(drop)
+        elif lead and not (type(lead.step) is LinearStep and lead.step.bias is not None):
+            lead = None
+        return Placement(window, wider=self._window([lead, drop], last=returned) if lead else None), type(drop.step)
 
-    def helpers(self) -> list[tuple[types.FunctionType, list[Instruction]]]:
-        """The module's other methods that this one names, and their calls."""
-        found = [(each, path) for path in self.method.own_attributes for each in self.lookup.at(path)]
-        methods = [(each.__func__, path) for each, path in found if type(each) is types.MethodType]
-        return [
-            (function, self.method.calls.get(path, []))
-            for function, path in methods
-            if type(function) is types.FunctionType
-            and function is not getattr(torch.nn.Module, function.__name__, None)
-        ]
+    def find_branches(self) -> bool:
+        """For each drop path that has been placed. False if one has none."""
+        uncut = frozenset(each for stretch in self._stretches for each in stretch.instructions[1:])
+        ends = {each.window.last for each in self.placements if each.pattern and DropPathStep in each.pattern.kinds}
+        found = []
+        for at, each in enumerate(self.placements):
+            if each.pattern and DropPathStep in each.pattern.kinds:
+                is_plain = each.pattern is DROP_PATH and not each.is_crossing and not each.identities
+                found.append(branch_before(self._method, each.widest, uncut, frozenset(ends)) if is_plain else None)
+                self.placements[at] = dataclasses.replace(each, branch=found[-1])
+        return all(found)

@@ -5,16 +5,19 @@ import typing
 import torch
 
 from gems_dropout.rng.mask import Mask, RowPattern
+from gems_dropout.rng.stock_stream import StockPattern
+from gems_dropout.rng.stored import SamplePattern
 from gems_dropout.runtime.language import tl
 from gems_dropout.runtime.plan import ALIGNMENT, Draft, Ints, TensorSpec
 from gems_dropout.tiling.indexing import index_type
-from gems_dropout.tiling.rows import Rows, row_layout, split_rows, whole_row
+from gems_dropout.tiling.rows import Rows, as_rows, row_layout, split_rows, whole_row
 from gems_dropout.tiling.strides import extent, row_major
 from gems_dropout.tiling.vectors import PROGRAM_THREADS
 
 Spec = TensorSpec | None
 
 VECTORS_PER_THREAD = 2
+SUMMING_PROGRAMS = 32  # per multiprocessor, where they sum a parameter's gradient
 
 
 def empty_rows(draft: Draft, dtype: torch.dtype, shape: Ints) -> TensorSpec:
@@ -39,6 +42,20 @@ def streaming_rows(draft: Draft, first: TensorSpec, index_type: tl.constexpr, pr
         index_type=index_type,
         programs=programs,
         interpreted=interpreted,
+    )
+
+
+def in_order(
+    order: Ints, mask: Mask, first: TensorSpec, second: Spec, *, keeps_columns: bool = False
+) -> tuple[Mask, TensorSpec, Spec]:
+    """The mask and the tensors as the kernels must see them to write a result whose dimensions lie in `order`."""
+    pattern = typing.cast(StockPattern | SamplePattern, mask.pattern)
+    all_strides = pattern.strides, first.strides, (second or first).strides
+    shape, (of_mask, of_first, of_second) = as_rows(first.shape, all_strides, order, keeps_columns=keeps_columns)
+    return (
+        mask._replace(pattern=pattern._replace(strides=of_mask)),
+        first._replace(shape=shape, strides=of_first),
+        second and second._replace(shape=shape, strides=of_second),
     )
 
 

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType, FunctionType
 from typing import Any, TypeVar
@@ -229,6 +230,28 @@ def producer_saves(tensor: torch.Tensor) -> bool:
     return hasattr(type(tensor.grad_fn), "_saved_result")
 
 
+nodes_made: Callable[[], int] = _find("_C._autograd._get_sequence_nr", lambda: 0)  # by this thread, for autograd
+
+
+def has_custom_backward(tensor: torch.Tensor) -> bool:
+    """Whether an `autograd.Function`, in Python or in C++, made it."""
+    node = tensor.grad_fn
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or type(node).__name__ == "CppFunction"
+
+
+def is_any_held_elsewhere(tensors: list[torch.Tensor]) -> bool:
+    """Whether Python refers to one of these other than through the list. C++ that owns one may count as a reference."""
+    controls = [torch.empty(0, device="cpu") for _ in range(2)]
+    view = controls[1].view(0)
+
+    def references(held: list[Any]) -> list[tuple[bool, int]]:
+        return [(held[at]._use_count() > 1, sys.getrefcount(held[at])) for at in range(len(held))]
+
+    usual = dict(references(controls))
+    del view
+    return any(count > usual[is_shared] for is_shared, count in references(tensors))
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     """The address of the C++ object, which is unique while that lives."""
     return storage._cdata
@@ -325,6 +348,26 @@ def dispatch_mode(handle: Callable[..., Any]) -> contextlib.AbstractContextManag
 
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
+
+
+def named_arguments(op: Any, arguments: Sequence[object], keywords: dict[str, object]) -> dict[str, Any]:
+    """With the defaults, in the order of the op's schema."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return defaults | dict(zip(defaults, arguments, strict=False)) | keywords
+
+
+def written_arguments(op: Any) -> list[str]:
+    return [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def function_mode(handle: Callable[..., Any]) -> contextlib.AbstractContextManager:
+    """Within this block, `handle(function, *arguments, **keywords)` runs in place of each of PyTorch's functions."""
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+            return handle(func, *args, **(kwargs or {}))
+
+    return Mode()
 
 
 def activation_memory_budget() -> float:

@@ -1,5 +1,7 @@
 """`norm(dropout(input + input_bias) + residual)`."""
 
+import dataclasses
+
 from gems_dropout.ops.fused.description import Direction, FusedOp
 from gems_dropout.ops.fused.dropout_add_norm import planners
 from gems_dropout.ops.fused.dropout_add_norm.formulas import NormArguments, NormBackward, NormCall
@@ -27,4 +29,12 @@ DROPOUT_ADD_NORM = FusedOp(
     ),
     gradient_fields=("grad", "grad_total"),  # A second derivative flows through the saved sum.
     for_backward={"keep_total": True, "is_total_private": True},
+)
+
+# For `fuse`, which may scale the input's columns.
+SCALED_ADD_NORM = dataclasses.replace(
+    DROPOUT_ADD_NORM,
+    forward=dataclasses.replace(
+        DROPOUT_ADD_NORM.forward, parameters=(*DROPOUT_ADD_NORM.forward.parameters, "input_scale")
+    ),
 )

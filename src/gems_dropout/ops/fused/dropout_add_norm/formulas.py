@@ -20,7 +20,11 @@ from gems_dropout.ops.fused.operands import check_operand, have_kernel_shapes, s
 from gems_dropout.runtime.floats import FLOAT_TYPES, arithmetic_type, widened
 
 NORMS = ("layer", "rms")
-PARAMETERS = ("weight", "bias", "input_bias")  # in the order of their gradients' sums
+
+
+def _parameters(input_scale: object) -> tuple[str, ...]:
+    """In the order of their gradients' sums."""
+    return "weight", "bias", "input_bias" if input_scale is None else "input_scale"
 
 
 def check_norm_settings(norm: object, eps: float, out_dtype: object) -> None:
@@ -55,10 +59,13 @@ class NormBackward(BackwardCall, Generic[T]):
     eps: float
     centred: bool
     residual_dtype: torch.dtype | None  # None if the residual needs no gradient
-    sums: int  # how many of the gradients of `PARAMETERS` are summed
+    sums: int  # how many of the parameters' gradients are summed
     input_dtype: torch.dtype | None = None
     # Given these, each parameter's gradient is a result of its own. Otherwise one result has them all.
     parameter_dtypes: tuple[torch.dtype | None, ...] = ()
+    input_scale: T | None = None  # Its gradient takes the place of `input_bias`'s.
+    input: T | None = None  # None unless the scale needs a gradient
+    is_for_total_alone: bool = False  # The norm's parameters then get no gradient, which is not the same as zeros.
 
     @property
     def mask_shape(self) -> Sequence[int]:
@@ -76,7 +83,8 @@ class NormBackward(BackwardCall, Generic[T]):
     def without_plan(self: "NormBackward[Tensor]") -> "NormBackward[Tensor]":
         """The library op gives the input's gradient in the dtype of `grad`."""
         grad = torch.zeros_like(self.total, dtype=self.input_dtype) if self.grad is None else self.grad
-        return self.replaced(grad=grad if grad.dtype == self.input_dtype else widened(grad), parameter_dtypes=())
+        grad = grad if grad.dtype == self.input_dtype else widened(grad)
+        return self.replaced(grad=grad, parameter_dtypes=(), is_for_total_alone=self.grad is None)
 
     def formula(self: "NormBackward[Tensor]", drop: Drop) -> Results[Tensor]:
         total = widened(self.total)
@@ -90,14 +98,17 @@ class NormBackward(BackwardCall, Generic[T]):
         if self.centred:
             projection = projection + weighted.mean(-1, keepdim=True)
         grad_total = widened((weighted - projection) * inverse_deviation, self.grad_total)
-        grad_input = drop(grad_total)
-        sums = torch.stack([column_sums(each) for each in (grad * normed, grad, grad_input)[: self.sums]])
-        return grad_input, grad_total, sums
+        dropped = drop(grad_total)
+        terms = grad * normed, grad, dropped if self.input is None else dropped * self.input
+        sums = torch.stack([column_sums(each) for each in terms[: self.sums]])
+        return dropped if self.input_scale is None else dropped * self.input_scale, grad_total, sums
 
     def gradients(self, results: Results) -> dict[str, object]:
         grad_input, grad_residual, together, *apart = results
         per_column = apart if together is None else together.unbind()
-        return {"input": grad_input, "residual": grad_residual, **dict(zip(PARAMETERS, per_column, strict=False))}
+        named = dict(zip(_parameters(self.input_scale), per_column, strict=False))
+        unused = {"weight": None, "bias": None} if self.is_for_total_alone else {}
+        return {"input": grad_input, "residual": grad_residual, **named, **unused}
 
 
 @dataclasses.dataclass
@@ -113,6 +124,7 @@ class NormCall(ForwardCall, Generic[T]):
     keep_total: bool
     output_dtype: torch.dtype | None = None
     is_total_private: bool = False  # Only backward reads it, so rows that fp16 cannot hold may be shrunk.
+    input_scale: T | None = None  # for each column, in place of `input_bias`. Only `fuse` gives one.
 
     @property
     def mask_shape(self) -> Sequence[int]:
@@ -138,7 +150,7 @@ class NormCall(ForwardCall, Generic[T]):
 
     def backward(self, results: Results, needed: Collection[str]) -> NormBackward:
         _, total, moments = results
-        dtypes = {name: getattr(self, name).dtype for name in needed}
+        dtypes, parameters = {name: getattr(self, name).dtype for name in needed}, _parameters(self.input_scale)
         return NormBackward(
             grad=None,  # type: ignore[type-var]
             grad_total=None,
@@ -148,9 +160,11 @@ class NormCall(ForwardCall, Generic[T]):
             eps=self.eps,
             centred=self.centred,
             residual_dtype=dtypes.get("residual"),
-            sums=3 if "input_bias" in needed else 2 if "bias" in needed else 1,
+            sums=3 if parameters[2] in needed else 2 if "bias" in needed else 1,
             input_dtype=self.input.dtype,
-            parameter_dtypes=tuple([dtypes.get(name) for name in PARAMETERS]),
+            parameter_dtypes=tuple([dtypes.get(name) for name in parameters]),
+            input_scale=self.input_scale,
+            input=self.input if "input_scale" in needed else None,
         )
 
 

@@ -7,7 +7,7 @@ from gems_dropout.tiling.rows import RowLayout, Rows, load_parameter, load_rows,
 
 WEIGHT_SUM = tl.constexpr(0)
 BIAS_SUM = tl.constexpr(1)
-INPUT_BIAS_SUM = tl.constexpr(2)
+INPUT_PARAMETER_SUM = tl.constexpr(2)  # for the input's bias or its scale
 
 # A row of sums that fp16 may not hold is saved divided by SHRINKAGE, and its inverse deviation is negated to say so.
 FP16_LIMIT = tl.constexpr(65000.0)
@@ -29,6 +29,7 @@ def dropout_add_norm_kernel(
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     input_bias_ptr: tl.tensor,
+    input_scale_ptr: tl.tensor,
     state: State,
     scale: tl.tensor,
     eps: tl.tensor,
@@ -48,6 +49,8 @@ def dropout_add_norm_kernel(
     tl.debug_barrier()  # Without it the assembler moves the loads after Philox, which then hides none of their wait.
     if input_bias_ptr is not None:
         total += load_parameter(input_bias_ptr, tile, rows)
+    if input_scale_ptr is not None:
+        total *= load_parameter(input_scale_ptr, tile, rows)
     if state.threshold is not None:
         # In two steps, because a factor for each element would take a register each until the residual arrives.
         total *= choose(keep_rows(state, tile, positions), 1.0, 0.0, total.dtype)
@@ -95,8 +98,10 @@ def dropout_add_norm_backward_kernel(
     grad_ptr: tl.tensor,
     grad_total_ptr: tl.tensor,
     total_ptr: tl.tensor,
+    input_ptr: tl.tensor,
     moments_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    input_scale_ptr: tl.tensor,
     state: State,
     scale: tl.tensor,
     rows: Rows,
@@ -104,14 +109,17 @@ def dropout_add_norm_backward_kernel(
     grad_layout: RowLayout,
     grad_total_layout: RowLayout,
     total_layout: RowLayout,
+    input_layout: RowLayout,
     CENTRED: tl.constexpr,
     SUMS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     columns = row_tile(rows, 0)
     weight = load_parameter(weight_ptr, columns, rows)
+    if input_scale_ptr is not None:
+        input_scale = load_parameter(input_scale_ptr, columns, rows)
     grad_weight = tl.zeros((rows.block_rows, rows.block_columns), sums_ptr.dtype.element_ty)
-    grad_bias, grad_input_bias = grad_weight, grad_weight
+    grad_bias, grad_input_parameter = grad_weight, grad_weight
     for row_pass in tl.range(rows.passes, num_stages=STAGES):
         tile = row_tile(rows, row_pass)
         row = tile[0]
@@ -138,12 +146,17 @@ def dropout_add_norm_backward_kernel(
             store_rows(grad_residual_ptr, tile, rows, grad)
         if state.threshold is not None:
             grad *= choose(keep_rows(state, tile, positions), scale, 0.0, grad.dtype)
-        store_rows(grad_input_ptr, tile, rows, grad)
-        grad_input_bias += grad
+        if input_scale_ptr is not None:
+            store_rows(grad_input_ptr, tile, rows, grad * input_scale)
+        else:
+            store_rows(grad_input_ptr, tile, rows, grad)
+        if input_ptr is not None:
+            grad *= load_rows(input_ptr, tile, input_layout)
+        grad_input_parameter += grad
 
     # The compiler drops the sums that are not stored.
     store_column_sums(sums_ptr, WEIGHT_SUM, columns, rows, grad_weight)
     if SUMS > BIAS_SUM:
         store_column_sums(sums_ptr, BIAS_SUM, columns, rows, grad_bias)
-    if SUMS > INPUT_BIAS_SUM:
-        store_column_sums(sums_ptr, INPUT_BIAS_SUM, columns, rows, grad_input_bias)
+    if SUMS > INPUT_PARAMETER_SUM:
+        store_column_sums(sums_ptr, INPUT_PARAMETER_SUM, columns, rows, grad_input_parameter)

@@ -19,6 +19,7 @@ LEAST_TILE = 4096
 ELEMENTS_PER_THREAD = 32
 BACKWARD_WARPS = 8  # per multiprocessor
 PREFETCHED_TILES = 2
+SCRATCH_BYTES = 8192  # of shared memory, for a program's reductions and changes of layout
 
 
 def _tile_size(width: int) -> int:
@@ -51,7 +52,7 @@ def _split(draft: Draft, mask: Mask, tensors: Sequence[Spec], resident_warps: in
 
 
 def forward(draft: Draft, mask: Mask, call: NormCall[TensorSpec], output: TensorSpec, *kept: Spec) -> None:
-    input, parameters = call.input, (call.weight, call.bias, call.input_bias)
+    input, parameters = call.input, (call.weight, call.bias, call.input_bias, call.input_scale)
     if arithmetic_type(output.dtype) != arithmetic_type(input.dtype):
         raise Declined("one of its input and its output is fp64, and the other is not")
     check_sizes(input.shape[-1], *parameters)
@@ -65,15 +66,15 @@ def forward(draft: Draft, mask: Mask, call: NormCall[TensorSpec], output: Tensor
 
 def backward(draft: Draft, mask: Mask, call: NormBackward[TensorSpec], *results: Spec) -> None:
     grad_input, grad_residual, together, *apart = results
-    width, loaded = call.grad.shape[-1], (call.grad, call.grad_total, call.total)
+    width, loaded = call.grad.shape[-1], (call.grad, call.grad_total, call.total, call.input)
     geometry, (rows, warps) = row_geometry(mask, *loaded), _split(draft, mask, loaded, BACKWARD_WARPS)
     check_sizes(width, call.weight)
     check_sizes(2 * rows.total, call.moments)
     partial_sums = empty_rows(draft, call.moments.dtype, (call.sums, rows.groups, width))
     # Half of the shared memory is left for other programs.
     tile_bytes = _tile_size(width) * sum([each.dtype.itemsize for each in loaded if each])
-    stages = 1 + min(PREFETCHED_TILES, draft.chip.shared_memory_bytes // 2 // tile_bytes)
-    tensors = (grad_input, grad_residual, partial_sums, *loaded, call.moments, call.weight)
+    stages = 1 + min(PREFETCHED_TILES, (draft.chip.shared_memory_bytes // 2 - SCRATCH_BYTES) // tile_bytes)
+    tensors = (grad_input, grad_residual, partial_sums, *loaded, call.moments, call.weight, call.input_scale)
     arguments = (*tensors, mask.state, mask.scale, rows, *geometry, *map(constant, (call.centred, call.sums, stages)))
     draft.launches.append(Launch(dropout_add_norm_backward_kernel, rows.grid, arguments, warps, fuse_products=True))
     if together:

@@ -1,41 +1,30 @@
 """Plans the op's kernels."""
 
-import typing
-
 from gems_dropout.ops.common.column_sums import sum_columns
-from gems_dropout.ops.common.rowwise import Spec, check_sizes, empty_rows, row_geometry, row_index_type, streaming_rows
+from gems_dropout.ops.common.rowwise import (
+    SUMMING_PROGRAMS,
+    Spec,
+    check_sizes,
+    empty_rows,
+    in_order,
+    row_geometry,
+    row_index_type,
+    streaming_rows,
+)
 from gems_dropout.ops.fused.fused_dropout.formulas import FusedDropoutBackward, FusedDropoutCall
 from gems_dropout.ops.fused.fused_dropout.kernels import fused_dropout_backward_kernel, fused_dropout_kernel
 from gems_dropout.rng.mask import Mask, State
-from gems_dropout.rng.stock_stream import StockPattern
 from gems_dropout.runtime.compiling import constant
 from gems_dropout.runtime.floats import arithmetic_type
-from gems_dropout.runtime.plan import Draft, Ints, Launch, TensorSpec
-from gems_dropout.tiling.rows import as_rows
+from gems_dropout.runtime.plan import Draft, Launch, TensorSpec
 from gems_dropout.tiling.strides import memory_order
-
-SUMMING_PROGRAMS = 32  # per multiprocessor, where they sum the bias's gradient
-
-
-def _in_order(
-    order: Ints, mask: Mask, first: TensorSpec, second: Spec, *, keeps_columns: bool = False
-) -> tuple[Mask, TensorSpec, Spec]:
-    """Stock's mask and the tensors as the kernels must see them to write a result whose dimensions lie in `order`."""
-    pattern = typing.cast(StockPattern, mask.pattern)
-    all_strides = pattern.strides, first.strides, (second or first).strides
-    shape, (of_mask, of_first, of_second) = as_rows(first.shape, all_strides, order, keeps_columns=keeps_columns)
-    return (
-        mask._replace(pattern=pattern._replace(strides=of_mask)),
-        first._replace(shape=shape, strides=of_first),
-        second and second._replace(shape=shape, strides=of_second),
-    )
 
 
 def forward(draft: Draft, mask: Mask, call: FusedDropoutCall[TensorSpec], output: TensorSpec) -> None:
     input, residual, bias = call.input, call.residual, None if call.input_has_bias else call.bias
     check_sizes(input.shape[-1], bias)
     if call.output_strides:
-        mask, input, residual = _in_order(memory_order(call.output_strides), mask, input, residual)
+        mask, input, residual = in_order(memory_order(call.output_strides), mask, input, residual)
     geometry = row_geometry(mask, input, residual)
     rows = streaming_rows(draft, input, row_index_type(mask, input, residual))
     arguments = (output, input, bias, residual, mask.state, mask.scale, rows, *geometry, constant(call.activation))
@@ -53,7 +42,7 @@ def backward(
     if call.input_is_output:
         mask = mask._replace(state=State())
     if call.order:
-        mask, grad, input = _in_order(call.order, mask, grad, input, keeps_columns=call.sum_columns)
+        mask, grad, input = in_order(call.order, mask, grad, input, keeps_columns=call.sum_columns)
     geometry, activation = row_geometry(mask, grad, input), constant(call.activation)
     programs = SUMMING_PROGRAMS * draft.chip.multiprocessors if grad_bias else 0
     rows = streaming_rows(draft, grad, row_index_type(mask, grad, input), programs)

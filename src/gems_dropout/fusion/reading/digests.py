@@ -6,11 +6,20 @@ import hashlib
 
 from gems_dropout.fusion.reading import source
 
+SEQUENTIALS_FORWARD = {"11c26555da74"}
+
 
 @functools.lru_cache(maxsize=source.MAX_FUNCTIONS)
-def digest(definition: source.Definition) -> str:
-    """Changes with what the function does, and not with its comments, annotations or layout."""
-    body = "\n".join(map(ast.unparse, source.tree_of(definition).body))
+def digest(definition: source.Definition, *, ignores_names: bool = False) -> str:
+    """Changes with what the function does, and not with its comments, annotations or layout.
+
+    With `ignores_names`, its variables count by their place.
+    """
+    tree, variables = source.tree_of(definition), definition.code.co_varnames
+    for node in ast.walk(tree) if ignores_names else ():
+        if isinstance(node, ast.Name) and node.id in variables:
+            node.id = f"<{variables.index(node.id)} of {definition.code.co_argcount}>"
+    body = "\n".join(map(ast.unparse, tree.body))
     return hashlib.sha256(body.encode()).hexdigest()[:12]
 
 

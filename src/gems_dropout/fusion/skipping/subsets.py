@@ -1,0 +1,63 @@
+"""Takes the kept samples out of a batch, and gives their gradient back to it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gems_dropout.fusion.patterns.drop_path import joined
+from gems_dropout.fusion.steps import AddStep, DropPathStep
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.tiling.strides import cdiv, memory_order
+
+MAX_SIZES = 32  # for one batch size. Libraries plan their kernels anew for each.
+LEAST_SIZE = 2  # A dimension of size 1 changes how PyTorch reshapes and broadcasts.
+
+_UNSCALED = DropPathStep(0.0, True, "unscaled")
+
+
+class Subset(NamedTuple):
+    """Its places beyond the kept samples repeat the first, and get no gradient."""
+
+    taken: Tensor  # for each place, the sample that it holds
+    samples: Tensor  # the same, with -1 for the repeats
+    slots: Tensor  # for each sample its place, or -1
+
+    @classmethod
+    def of(cls, is_kept: np.ndarray, device: torch.device) -> "Subset":
+        (kept,), batch = is_kept.nonzero(), len(is_kept)
+        count, step = len(kept), cdiv(batch, MAX_SIZES)
+        size = min(max(cdiv(count, step) * step, LEAST_SIZE), batch)
+        table = torch.empty((3, batch), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        taken, samples, slots = filled = table.numpy()
+        filled[1:], taken[:] = -1, kept[0] if count else 0
+        taken[:count], samples[:count], slots[kept] = kept, kept, np.arange(count)
+        on_device = table.to(device, non_blocking=True)
+        return cls(on_device[0, :size], on_device[1, :size], on_device[2])
+
+    def of_tensor(self, tensor: Tensor) -> Tensor:
+        """With its dimensions in the same order in memory."""
+        if tensor.is_contiguous():
+            return tensor.index_select(0, self.taken)
+        order = memory_order(tensor.stride())
+        return tensor.permute(order).index_select(order.index(0), self.taken).movedim([*range(len(order))], order)
+
+    def split(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual and its subset, whose two gradients one kernel adds."""
+        return _Split.apply(residual, self)
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, residual: Tensor, subset: Subset) -> tuple[Tensor, Tensor]:
+        ctx.subset = subset
+        return residual.view_as(residual), subset.of_tensor(residual)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        (whole, part), subset = grads, ctx.subset
+        grad = joined(part, None, _UNSCALED, AddStep(whole, True), slots=subset.slots, samples=subset.samples)
+        if isinstance(grad, Declined):
+            return whole + torch.cat([part, torch.zeros_like(part[:1])])[subset.slots], None
+        return grad, None
