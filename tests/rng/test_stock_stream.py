@@ -9,7 +9,7 @@ import torch
 import reference
 from gems_dropout.backend.compiled.bits import write_bits
 from gems_dropout.ops.common.elementwise import write_mask
-from gems_dropout.rng import stock_stream
+from gems_dropout.rng import philox, stock_stream
 from gems_dropout.rng.stock_stream import Revision
 from gems_dropout.runtime.plan import Draw
 from gems_dropout.runtime.replayers import python_replayer
@@ -73,3 +73,9 @@ def test_a_captured_draw_is_read_from_memory_and_noted_for_backward():
     keep, noted = run(draft, [keep, *mask.held], Draw(state.data_ptr(), 4, state[1:].data_ptr()), input)
     redrawn = write_mask(again, mask.again(held), again.empty(torch.bool, (64,), (1,)))
     assert_same([keep, *run(again, [redrawn], Draw(), input, noted)], [reference.fused_keep(input, 0.7, GPU)[0]] * 2)
+
+
+@hypothesis.given(st.integers(0, 2**64 - 1), st.integers(0, 2**64 - 4))
+def test_the_host_finds_each_blocks_first_word(key, low):
+    lows, highs = np.arange(3, dtype=np.uint64)[:, None] + np.uint64(low), np.arange(0, 2**32, 2**29, dtype=np.uint64)
+    assert (philox.first_words(key, lows, highs) == reference.philox(key, lows, highs)[..., 0]).all()

@@ -27,10 +27,14 @@ def test_both_recipes_follow_the_references_words(dtype, p):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_it_foretells_the_next_draw_and_leaves_the_generator_alone(recipe, dtype):
+def test_it_foretells_the_next_draw_and_moves_the_generator_alike(recipe, dtype):
     recipe = RECIPES[recipe]
     for p in (0.001, 0.3):
-        before, foretold = rng_state(), foresight.kept_next(DEVICE, recipe, dtype, p, 20000)
-        assert torch.equal(rng_state(), before)
+        before, draw = rng_state(), foresight.NextDraw(DEVICE, recipe, dtype, p, 20000)
+        foretold = draw.kept()
+        assert torch.equal(rng_state(), before) and draw.make()
+        after = rng_state()
+        assert not draw.make()
+        draw.take_back()
         drawn = recipe.drawn(torch.empty(recipe.count(20000), dtype=dtype, device=DEVICE), p)
-        assert (foretold == (drawn >= 1).cpu().numpy()).all()
+        assert (foretold == (drawn >= 1).cpu().numpy()).all() and torch.equal(rng_state(), after)

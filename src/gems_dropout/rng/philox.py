@@ -72,16 +72,14 @@ def plain_blocks(key: torch.Tensor, low: torch.Tensor, high: torch.Tensor | int 
     return torch.stack((w0, w1 & word, w2, w3 & word), dim=-1)
 
 
-def first_words(key: int, low: int, count: int) -> np.ndarray:
-    """Word 0 of `block(key, low, high)` for each `high` below `count`. It takes the host some tens of microseconds."""
+def first_words(key: int, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Word 0 of `block` on the host, for uint64 halves that broadcast, of which `high` is below 2^32."""
     word, half = np.uint64(0xFFFFFFFF), np.uint64(32)
-    # Words 0 and 2 are multiplied, and words 1 and 3 mixed in.
-    even, odd = np.zeros((2, 2, count), np.uint64)
-    even[0], odd[0], even[1] = low & 0xFFFFFFFF, low >> 32, np.arange(count)
-    multipliers = np.array([[MULTIPLIER_B.value], [MULTIPLIER_A.value]], np.uint64)
-    key_steps = np.array([[KEY_STEP_A.value], [KEY_STEP_B.value]], np.uint64)
-    keys = np.array([[key & 0xFFFFFFFF], [key >> 32]], np.uint64)
-    for round_keys in keys + np.arange(ROUNDS.value, dtype=np.uint64)[:, None, None] * key_steps:
-        products = even[::-1] * multipliers
-        even, odd = ((products >> half) ^ odd ^ round_keys) & word, products
-    return even[0]
+    w0, w1, w2, w3 = low & word, low >> half, high, np.zeros_like(high)
+    for at in range(ROUNDS.value):
+        key_a, key_b = (
+            np.uint64(each % 2**32) for each in (key + at * KEY_STEP_A.value, (key >> 32) + at * KEY_STEP_B.value)
+        )
+        w1, w3, w0, w2 = w2 * np.uint64(MULTIPLIER_B.value), w0 * np.uint64(MULTIPLIER_A.value), w1 ^ key_a, w3 ^ key_b
+        w0, w2 = (w0 ^ (w1 >> half)) & word, (w2 ^ (w3 >> half)) & word
+    return w0

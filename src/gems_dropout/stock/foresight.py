@@ -2,17 +2,21 @@
 
 import bisect
 import functools
+from typing import Any
 
 import numpy as np
 import torch
 
 from gems_dropout.rng import philox
 from gems_dropout.rng.stock_stream import thread_count, uniform_of
+from gems_dropout.runtime import generator
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.floats import rounded
 from gems_dropout.runtime.targets import awaited_item, target
 from gems_dropout.stock.sample_masks import Recipe
 
+_ADVANCE = 4  # of the offset, since each thread takes one block
+_BLOCKS_AT_ONCE = 16  # A model's draws follow each other, and NumPy takes little longer for more.
 _WORDS = range(2**32)
 _PROBE_SEED, _PROBE_OFFSET, _PROBE_COUNT, _PROBE_P = 2**63 + 2**33 + 7, 2**34 + 12, 4096, 0.3
 _ODD_STREAM = "this PyTorch draws its samples in a way that the host cannot work out"
@@ -32,30 +36,75 @@ def _kept_words(is_bernoulli: bool, dtype: torch.dtype, p: float) -> range:
     return range(bisect.bisect_left(_WORDS, 1.0, key=lambda word: rounded(uniform(word) + keep, dtype)), stop)
 
 
+@functools.lru_cache(maxsize=8)
+def _first_words(seed: int, run: int, count: int) -> np.ndarray:
+    lows = np.arange(_BLOCKS_AT_ONCE, dtype=np.uint64)[:, None] + np.uint64(run * _BLOCKS_AT_ONCE)
+    return philox.first_words(seed, lows, np.arange(count, dtype=np.uint64))
+
+
 def kept_at(seed: int, offset: int, recipe: Recipe, dtype: torch.dtype, p: float, count: int) -> np.ndarray:
     """For a GPU's generator, and so few samples that each has a thread of its own."""
-    words, kept = philox.first_words(seed, offset // 4, count), _kept_words(recipe.is_bernoulli, dtype, p)
+    run, at = divmod(offset // _ADVANCE, _BLOCKS_AT_ONCE)
+    words, kept = _first_words(seed, run, count)[at], _kept_words(recipe.is_bernoulli, dtype, p)
     return (words >= kept.start) & (words < kept.stop)
 
 
 @functools.cache
 def _agrees_with_stock(device: torch.device, recipe: Recipe, dtype: torch.dtype) -> bool:
-    generator = torch.Generator(device).manual_seed(_PROBE_SEED)
-    generator.set_offset(_PROBE_OFFSET)
-    stocks = recipe.drawn(torch.empty(_PROBE_COUNT, dtype=dtype, device=device), _PROBE_P, generator) >= 1
+    source = target.new_generator(device, _PROBE_SEED, _PROBE_OFFSET)
+    assert isinstance(source, torch.Generator)
+    stocks = recipe.drawn(torch.empty(_PROBE_COUNT, dtype=dtype, device=device), _PROBE_P, source) >= 1
     ours = torch.from_numpy(kept_at(_PROBE_SEED, _PROBE_OFFSET, recipe, dtype, _PROBE_P, _PROBE_COUNT))
-    return bool(awaited_item((stocks == ours.pin_memory().to(device, non_blocking=True)).all()))
+    is_same = (stocks == ours.to(device, non_blocking=True)).all()
+    return source.get_offset() == _PROBE_OFFSET + _ADVANCE and bool(awaited_item(is_same))
 
 
-def kept_next(device: torch.device, recipe: Recipe, dtype: torch.dtype, p: float, batch: int) -> np.ndarray:
-    """The generator stays where it is."""
-    count = recipe.count(batch)
-    if target.has_stock:
-        if count > thread_count(count, target.chip(device)) or not _agrees_with_stock(device, recipe, dtype):
+class NextDraw:
+    """The draw that a library would make from the generator as that is now."""
+
+    def __init__(self, device: torch.device, recipe: Recipe, dtype: torch.dtype, p: float, batch: int) -> None:
+        self._device, self._recipe, self._dtype, self._p, self._batch = device, recipe, dtype, p, batch
+        self._generator = generator.stocks_generator(device)
+        self._start, self._is_made = self._position(), False
+
+    def _position(self) -> Any:
+        source = self._generator
+        return (
+            (source.initial_seed(), source.get_offset()) if target.has_stock else source.get_state().numpy().tobytes()
+        )
+
+    def _numbers(self, source: torch.Generator | None = None) -> torch.Tensor:
+        empty = torch.empty(self._recipe.count(self._batch), dtype=self._dtype, device=self._device)
+        return self._recipe.drawn(empty, self._p, source)
+
+    def from_here(self) -> "NextDraw":
+        return NextDraw(self._device, self._recipe, self._dtype, self._p, self._batch)
+
+    def kept(self) -> np.ndarray:
+        """For each sample. The generator stays where it is."""
+        device, recipe, count = self._device, self._recipe, self._recipe.count(self._batch)
+        if not target.has_stock:
+            kept = (self._numbers(self._generator.clone_state()) >= 1).numpy()
+        elif count <= thread_count(count, target.chip(device)) and _agrees_with_stock(device, recipe, self._dtype):
+            kept = kept_at(self._start[0], self._start[1], recipe, self._dtype, self._p, count)
+        else:
             raise Declined(_ODD_STREAM)
-        source = target.default_generator(device)
-        kept = kept_at(source.initial_seed(), source.get_offset(), recipe, dtype, p, count)
-    else:
-        copy = torch.Generator().set_state(torch.get_rng_state())
-        kept = (recipe.drawn(torch.empty(count, dtype=dtype, device=device), p, copy) >= 1).numpy()
-    return np.broadcast_to(kept, batch)
+        return kept if recipe.is_per_sample else kept.repeat(self._batch)
+
+    def make(self) -> bool:
+        """Moves the generator as the library would. False if something else has drawn in the meantime."""
+        if target.has_stock and not generator.may_collide(self._device):
+            self._is_made = generator.reserve(self._device, _ADVANCE) == self._start
+        else:
+            self._is_made = self._position() == self._start
+            self._numbers()
+        return self._is_made
+
+    def take_back(self) -> None:
+        """Undoes all draws since it was foreseen, unless some may be another thread's, which would come again."""
+        if not target.has_stock:
+            self._generator.set_state(torch.frombuffer(bytearray(self._start), dtype=torch.uint8))
+            return
+        seed, offset = self._start
+        if (self._is_made and self._position() == (seed, offset + _ADVANCE)) or not generator.has_other_threads():
+            self._generator.manual_seed(seed).set_offset(offset)

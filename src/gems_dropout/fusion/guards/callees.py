@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from gems_dropout.fusion.guards import drop_paths, inert
-from gems_dropout.fusion.guards.objections import CHILDREN_CHANGED
+from gems_dropout.fusion.guards.objections import CHILDREN_CHANGED, objection_to
 from gems_dropout.fusion.guards.readers import reader_for
 from gems_dropout.fusion.lifetimes import keep_by_id
+from gems_dropout.fusion.records import NOT_DROPPING
 from gems_dropout.fusion.steps import (
     BUILTIN_MAKERS,
     DROPS,
@@ -164,6 +165,11 @@ def called(callee: Any, *arguments: object) -> object:
 def is_step(found: Found) -> bool:
     """Leaving hooks aside."""
     return isinstance(unhooked(found), Step)
+
+
+def drops_nothing(found: Found) -> bool:
+    """Whether it is a dropout that is off, leaving hooks aside."""
+    return objection_to((unhooked(found),), (DropoutStep,)) is NOT_DROPPING
 
 
 def is_drop(found: Found) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gems_dropout.fusion.lifetimes import keep_by_id
 from gems_dropout.fusion.reading import source
 from gems_dropout.fusion.reading.digests import digest
 from gems_dropout.fusion.steps import DropPathStep, MakeStep
@@ -34,6 +35,9 @@ _FUNCTIONS: dict[str, Callable[..., DropPathStep]] = {
 }
 _FORWARD = "bda04532ee39"  # transformers 5's, which reads these of its module:
 FORWARDS_SETTINGS = ("drop_prob", "training")
+
+
+_makers: dict[int, Callable[..., DropPathStep] | None] = {}  # for each living code
 
 
 def _may_draw(code: types.CodeType) -> bool:
@@ -74,7 +78,9 @@ def _step(function: Any, make: Callable[..., DropPathStep], /, *arguments: objec
 
 
 def maker_of(function: Any) -> MakeStep | None:
-    if type(function) is not types.FunctionType or not _may_draw(function.__code__):
+    if type(function) is not types.FunctionType or not _may_draw(code := function.__code__):
         return None
-    make = _FUNCTIONS.get(_digest(function) or "")
+    if id(code) not in _makers:
+        keep_by_id(_makers, code, _FUNCTIONS.get(_digest(function) or ""))
+    make = _makers[id(code)]
     return functools.partial(_step, function, make) if make and _draws_as_written(function) else None

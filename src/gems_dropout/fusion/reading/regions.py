@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from gems_dropout.fusion.reading.lowering import Kind
 from gems_dropout.fusion.reading.method import Method
+from gems_dropout.fusion.reading.operations import Operation
 from gems_dropout.fusion.reading.windows import Stretch
 
 
@@ -13,6 +14,7 @@ class Region(Stretch):
     """Its last instruction is the product."""
 
     scores: str  # the variable that holds them before the first instruction, or holds a method of theirs
+    dropout: Operation | None = None  # if a guard can tell beforehand whether that drops anything
 
     def needed(self, method: Method, assigned: Collection[str]) -> list[str]:
         """Those of its variables and temporaries that can be read afterwards, but for its result."""

@@ -8,7 +8,7 @@ from gems_dropout.fusion.reading.lowering import Block, Instruction, Kind
 from gems_dropout.fusion.reading.method import Method
 from gems_dropout.fusion.reading.operations import RESHAPES, handed_on, operator_name
 from gems_dropout.fusion.reading.source import MAX_FUNCTIONS
-from gems_dropout.fusion.reading.windows import MAX_LENGTH, Window, call_on, is_plain_test, is_read
+from gems_dropout.fusion.reading.windows import MAX_LENGTH, Window, call_on, is_all_reads, is_plain_test, is_read
 
 _DESCRIPTIONS = ("shape", "dtype", "device", "ndim")
 
@@ -26,10 +26,6 @@ class Ahead:
 
 def _roots(read: Instruction) -> set[str]:
     return read.mentioned.union(*map(_roots, read.operands))
-
-
-def _is_all_reads(instruction: Instruction) -> bool:
-    return is_read(instruction) and all(map(_is_all_reads, instruction.operands))
 
 
 class _Holders:
@@ -102,7 +98,7 @@ def call_ahead(method: Method, window: Window) -> Ahead | None:
     reads, reshapes, tests = list[Instruction](), list[Instruction](), list[ast.expr]()
 
     def is_at_hand(read: Instruction) -> bool:
-        return _is_all_reads(read) and assigned.isdisjoint(_roots(read))
+        return is_all_reads(read) and assigned.isdisjoint(_roots(read))
 
     for at, each in enumerate([] if _has_handlers(total.block) else later):
         used, node = holders.step(each), each.node

@@ -69,8 +69,12 @@ def is_read(instruction: Instruction) -> bool:
     return instruction.kind in _READS or (instruction.kind is Kind.OPERATOR and bool(operator_name(instruction)))
 
 
+def is_all_reads(instruction: Instruction) -> bool:
+    return is_read(instruction) and all(map(is_all_reads, instruction.operands))
+
+
 def is_plain_test(test: ast.AST) -> bool:
-    """The same for an `if`: its test is a flag, or compares with None."""
+    """Whether a guard may evaluate the test of an `if`: it is a flag, or compares with None."""
     match test:
         case ast.UnaryOp(ast.Not(), operand):
             return is_plain_test(operand)

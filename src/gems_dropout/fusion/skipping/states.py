@@ -1,4 +1,8 @@
-"""Describes all that a branch's code may go by. What has been shown of a branch holds while its description does."""
+"""Describes all that a branch's code may go by. What has been shown of a branch holds while its description does.
+
+This runs on every call. So a parameter or a buffer counts by its class alone: no value or shape of one can mix samples
+in a branch that has been shown not to.
+"""
 
 import types
 from collections.abc import Collection, Sequence
@@ -8,8 +12,7 @@ import torch
 from torch.nn import Module
 
 from gems_dropout.fusion.entries import MARK
-from gems_dropout.fusion.guards.callees import is_bare, why_not_bare
-from gems_dropout.runtime.declining import Declined
+from gems_dropout.fusion.guards.callees import is_bare
 from gems_dropout.runtime.private.torch_private import BUFFERS, CHILDREN, PARAMETERS
 from gems_dropout.runtime.targets import target
 
@@ -21,49 +24,66 @@ _BOOKKEEPING = frozenset(vars(Module())) - {"training"} | {MARK}
 
 
 class State:
-    """`key` leads to no module or tensor. It raises `Declined` if a module in it is hooked."""
+    """Its `key` leads to no module or tensor."""
 
-    def __init__(self, inputs: Sequence[Any], attributes: Collection[str] | None, *, minds_hooks: bool = True) -> None:
+    def __init__(self, inputs: Sequence[Any], attributes: Collection[str] | None) -> None:
         """The first input is the branch's own module, of whose children it uses those among its `attributes`."""
-        self.tensors: list[torch.Tensor] = []
-        self._seen, self._minds_hooks = set[int](), minds_hooks
+        self.hooked: Module | None = None
+        self._tensors: list = []
+        self._modules: dict[int, dict] = {}  # the `__dict__` of each, by its id
+        self._parts: list = []
         module, *others = inputs
-        own, kind = vars(module), target.device_type
-        is_known = attributes is not None and all(
-            any(name in each for each in (own, *self._holders(own))) for name in attributes
+        own, kind = module.__dict__, target.device_type
+        children, named = own[CHILDREN], attributes or ()
+        if attributes is not None and all(
+            each in children or each in own or each in own[PARAMETERS] or each in own[BUFFERS] for each in named
+        ):
+            children = {name: children[name] for name in named if name in children}
+        self._add_members(module, children)
+        for each in others:
+            self._add(each)
+        self.key = (
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+            *self._parts,
         )
-        thread = torch.is_grad_enabled(), torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        self.key = thread, self._members(module, attributes if is_known else None), *[self._of(each) for each in others]
 
-    @staticmethod
-    def _holders(own: dict[str, Any]) -> tuple[dict[str, Any], ...]:
-        return own[CHILDREN], own[PARAMETERS], own[BUFFERS]
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        held = [each for own in self._modules.values() for key in (PARAMETERS, BUFFERS) for each in own[key].values()]
+        return [each for each in self._tensors + held if each is not None]
 
-    def _members(self, module: Module, names: Collection[str] | None = None) -> tuple:
-        self._seen.add(id(module))
-        own, describe = module.__dict__, self._of
-        values = [value for name, value in own.items() if name not in _BOOKKEEPING]
-        for holder in self._holders(own):
-            values += holder.values() if names is None else [each for name, each in holder.items() if name in names]
-        return tuple([each if type(each) in _SCALARS else describe(each) for each in values])
+    def _add_members(self, module: Module, children: dict[str, Any]) -> None:
+        self._modules[id(module)] = own = module.__dict__
+        parts = self._parts
+        parts += map(type, own[PARAMETERS].values())
+        parts += map(type, own[BUFFERS].values())
+        for name in own.keys() - _BOOKKEEPING:
+            if type(value := own[name]) in _SCALARS:
+                parts.append(value)
+            else:
+                self._add(value)
+        for child in children.values():
+            self._add(child)
 
-    def _of(self, value: Any, depth: int = 0) -> object:
-        kind = type(value)
+    def _add(self, value: Any, depth: int = 0) -> None:
+        kind, parts = type(value), self._parts
         if kind in _SCALARS:
-            return value
-        if isinstance(value, torch.Tensor):
-            self.tensors.append(value)
-            return id(kind), value.is_nested or value.shape, value.dtype, value.requires_grad
-        if isinstance(value, Module):
-            if id(value) in self._seen:
-                return None
-            if self._minds_hooks and not is_bare(value):
-                raise Declined(why_not_bare(value))
-            return id(kind), id(getattr(kind.forward, "__code__", None)), self._members(value)
-        if isinstance(value, tuple | list | set | dict):
-            items = value.values() if isinstance(value, dict) else value
-            is_small = len(value) <= MAX_ITEMS and depth < MAX_DEPTH
-            return tuple([self._of(each, depth + 1) for each in items]) if is_small else len(value)
-        if kind is types.FunctionType:
-            return id(value.__code__)
-        return id(kind), *[each for each in getattr(value, "__dict__", {}).values() if type(each) in _SCALARS]
+            parts.append(value)
+        elif isinstance(value, Module):
+            parts += id(kind), id(getattr(kind.forward, "__code__", None))
+            if id(value) not in self._modules:
+                self.hooked = self.hooked if is_bare(value) else value
+                self._add_members(value, value.__dict__[CHILDREN])
+        elif isinstance(value, (tuple, list, set, dict)):
+            parts.append(len(value))
+            if len(value) <= MAX_ITEMS and depth < MAX_DEPTH:
+                for each in value.values() if isinstance(value, dict) else value:
+                    self._add(each, depth + 1)
+        elif isinstance(value, torch.Tensor):
+            self._tensors.append(value)
+            parts += id(kind), value.is_nested or value.shape, value.dtype, value.requires_grad
+        elif kind is types.FunctionType:
+            parts.append(id(value.__code__))
+        else:
+            parts += id(kind), *[each for each in getattr(value, "__dict__", {}).values() if type(each) in _SCALARS]

@@ -9,10 +9,12 @@ from torch import Tensor
 from gems_dropout.fusion.patterns.drop_path import joined
 from gems_dropout.fusion.steps import AddStep, DropPathStep
 from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.private.torch_private import applier
 from gems_dropout.tiling.strides import cdiv, memory_order
 
 MAX_SIZES = 32  # for one batch size. Libraries plan their kernels anew for each.
 LEAST_SIZE = 2  # A dimension of size 1 changes how PyTorch reshapes and broadcasts.
+MAX_UNPINNED_BYTES = 2**16  # Up to here the driver copies without waiting for the GPU.
 
 _UNSCALED = DropPathStep(0.0, True, "unscaled")
 
@@ -20,21 +22,21 @@ _UNSCALED = DropPathStep(0.0, True, "unscaled")
 class Subset(NamedTuple):
     """Its places beyond the kept samples repeat the first, and get no gradient."""
 
-    taken: Tensor  # for each place, the sample that it holds
-    samples: Tensor  # the same, with -1 for the repeats
     slots: Tensor  # for each sample its place, or -1
+    samples: Tensor  # for each place its sample, or -1 for a repeat
+    taken: Tensor  # the same, with the sample that is repeated
 
     @classmethod
     def of(cls, is_kept: np.ndarray, device: torch.device) -> "Subset":
         (kept,), batch = is_kept.nonzero(), len(is_kept)
         count, step = len(kept), cdiv(batch, MAX_SIZES)
         size = min(max(cdiv(count, step) * step, LEAST_SIZE), batch)
-        table = torch.empty((3, batch), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-        taken, samples, slots = filled = table.numpy()
-        filled[1:], taken[:] = -1, kept[0] if count else 0
-        taken[:count], samples[:count], slots[kept] = kept, kept, np.arange(count)
-        on_device = table.to(device, non_blocking=True)
-        return cls(on_device[0, :size], on_device[1, :size], on_device[2])
+        table = np.full(batch + 2 * size, -1, np.int32)
+        table[kept], table[batch + size :] = np.arange(count), kept[0] if count else 0
+        table[batch : batch + count] = table[batch + size : batch + size + count] = kept
+        on_host = torch.from_numpy(table)
+        on_host = on_host.pin_memory() if device.type == "cuda" and table.nbytes > MAX_UNPINNED_BYTES else on_host
+        return cls(*on_host.to(device, non_blocking=True).split_with_sizes((batch, size, size)))
 
     def of_tensor(self, tensor: Tensor) -> Tensor:
         """With its dimensions in the same order in memory."""
@@ -45,7 +47,7 @@ class Subset(NamedTuple):
 
     def split(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The residual and its subset, whose two gradients one kernel adds."""
-        return _Split.apply(residual, self)
+        return _split(residual, self)
 
 
 class _Split(torch.autograd.Function):
@@ -61,3 +63,6 @@ class _Split(torch.autograd.Function):
         if isinstance(grad, Declined):
             return whole + torch.cat([part, torch.zeros_like(part[:1])])[subset.slots], None
         return grad, None
+
+
+_split = applier(_Split)

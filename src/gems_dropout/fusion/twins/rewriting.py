@@ -31,7 +31,7 @@ from gems_dropout.fusion.reading import source
 from gems_dropout.fusion.reading.branches import Branch
 from gems_dropout.fusion.reading.lowering import PREFIX, Instruction, Kind, as_statements, places_of_blocks
 from gems_dropout.fusion.reading.method import Method
-from gems_dropout.fusion.reading.regions import Regions
+from gems_dropout.fusion.reading.regions import Region, Regions
 from gems_dropout.fusion.reading.sums import Ahead
 from gems_dropout.fusion.reading.windows import Stretch, Window
 from gems_dropout.fusion.records import NOT_DROPPING
@@ -45,7 +45,10 @@ from gems_dropout.runtime.private.torch_private import hidden_from_dynamo
 
 # A twin has these in its closure.
 _SUPPLIES = {
-    **{each.__name__: each for each in (callees.step_of, callees.step_on_second, callees.behind, callees.called)},
+    **{
+        each.__name__: each
+        for each in (callees.step_of, callees.step_on_second, callees.behind, callees.called, callees.drops_nothing)
+    },
     **{each.__name__: each for each in (inert.attribute, inert.computed, inert.at_hand, inert.flag)},
     **{each.__name__: each for each in (inert.check_reshaping, opening_step, reshaped_alike)},
     **{each.__name__: each for each in (torch.Tensor, Finished, Whole, IdentityStep, type, slice, dict, tuple)},
@@ -259,7 +262,21 @@ class _Rewriter:
         choice.orelse = self._as_written(region.instructions[:stop])
         choice.orelse += self._attention(tuple(shorter), is_retry=True) if shorter else []
         retry.body = offer
-        return [retry, choice] if is_retry else [*offer, choice]
+        return [retry, choice] if is_retry else [*self._unless_idle(region, offer), choice]
+
+    def _unless_idle(self, region: Region, offer: list[ast.stmt]) -> list[ast.stmt]:
+        """Many models leave attention's dropout at 0, and are spared the rehearsal."""
+        if not (dropout := region.dropout):
+            return offer
+        guard = GuardText(Window(dropout.result, dropout.result, (dropout,)), self._method, start=region.first)
+        asking, choice = source.statements_at(
+            region.last.node,
+            f"try: {_OUTCOME} = {PREFIX}drops_nothing(*{guard.steps(())})\n"
+            f"except {PREFIX}unsure: {_OUTCOME} = False\n"
+            f"if {_OUTCOME}: {_OUTCOME} = {self._attempts[region]}.decline({PREFIX}NOT_DROPPING)",
+        )
+        choice.orelse = offer
+        return [asking, choice]
 
     def _with_new_blocks(self, statement: Any) -> ast.stmt:
         """The tree that was read stays as it is."""

@@ -4,7 +4,7 @@ import ast
 import enum
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,8 +14,9 @@ from gems_dropout.fusion.guards.callees import is_dropout, step_of_call, unhooke
 from gems_dropout.fusion.guards.stage import TRACED_FUNCTIONS, is_einsum
 from gems_dropout.fusion.reading.lowering import Block, Instruction, Kind, places_of_blocks
 from gems_dropout.fusion.reading.method import Method
-from gems_dropout.fusion.reading.operations import operations_making
+from gems_dropout.fusion.reading.operations import Operation, operations_making
 from gems_dropout.fusion.reading.regions import Region, Regions
+from gems_dropout.fusion.reading.windows import is_all_reads
 from gems_dropout.fusion.steps import IdentityStep, SoftmaxStep
 from gems_dropout.fusion.twins.lookup import Lookup
 from gems_dropout.fusion.twins.rehearsals import rehearsal_of
@@ -146,13 +147,22 @@ class _Trails:
         return _Trail(entry=variable)
 
 
+def _dropout_in(steps: Sequence[_Passed]) -> Operation | None:
+    for step in steps:
+        for each in operations_making(step.instruction)[:1] if step.role is Role.DROPOUT else ():
+            others = [operand for operand in step.instruction.operands if operand is not each.input]
+            if each.input.temporary == step.holder and all(map(is_all_reads, others)):
+                return each
+    return None
+
+
 def _regions_ending_in(product: Instruction, trail: _Trail, method: Method) -> Regions:
     at = next((at for at, step in enumerate(trail.steps) if Role.SOFTMAX in step.role), None)
     if at is None or not any(Role.DROPOUT in step.role for step in trail.steps[: at + 1]):
         return ()
     earlier = [step for step in trail.steps[at + 1 :] if Role.FOLDED in step.role]
     starts = [*reversed(earlier[: MAX_STARTS - 1]), trail.steps[at]]
-    regions = [Region(step.instruction, product, scores=step.holder) for step in starts]
+    regions = [Region(step.instruction, product, step.holder, _dropout_in(trail.steps[:at])) for step in starts]
     return tuple([each for each in regions if rehearsal_of(method, each)])
 
 
