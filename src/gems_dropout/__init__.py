@@ -3,8 +3,9 @@
 from gems_dropout import functional, nn, ops, runtime, testing
 from gems_dropout.backend.stats import OpStats, reset_stats, stats
 from gems_dropout.backend.switch import all_registered_keys, all_registered_ops, disable, enable, only_enable, use_gems
+from gems_dropout.comparing.script import compare
 from gems_dropout.fusion.installing import fuse, unfuse
-from gems_dropout.fusion.report import fusion_report
+from gems_dropout.fusion.reporting.report import fusion_report
 from gems_dropout.recompute.scope import recompute_outputs
 from gems_dropout.runtime.targets import target
 from gems_dropout.version import __version__
@@ -16,6 +17,7 @@ __all__ = [
     "__version__",
     "all_registered_keys",
     "all_registered_ops",
+    "compare",
     "device",
     "disable",
     "enable",

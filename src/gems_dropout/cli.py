@@ -9,12 +9,14 @@ import sys
 
 from gems_dropout.commands.build import build
 from gems_dropout.commands.check import check
-from gems_dropout.commands.messages import Options
+from gems_dropout.commands.messages import Options, say
 from gems_dropout.commands.run import run
 from gems_dropout.runtime import language
 from gems_dropout.runtime.targets import target
+from gems_dropout.version import __version__
 
-MIN_ELEMENTS = "--min-elements"
+MIN_ELEMENTS, EXCLUDE = "--min-elements", "--exclude"
+FOR_FUSE = ("exclude", "even_at_zero", "skip_dropped")
 
 
 def _count(text: str) -> int:
@@ -26,6 +28,7 @@ def _count(text: str) -> int:
 def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     """The command's, and that of `run`."""
     parser = argparse.ArgumentParser(prog="gems-dropout", description="Triton dropout with stock PyTorch's bits.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("build", help="compile the native replayer now, for an image or a cluster")
     commands.add_parser("check", help="describe this machine, and compare every op with stock on it")
@@ -35,6 +38,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
         usage="%(prog)s [options] (script.py | -m module | -- command) [arguments]",
     )
     of_run.add_argument("--fuse", action="store_true", help="fuse each model when it is first called")
+    of_run.add_argument(EXCLUDE, action="append", default=[], metavar="NAME", help="leave these modules unfused")
+    of_run.add_argument("--even-at-zero", action="store_true", help="fuse LoRA layers that drop nothing too")
+    of_run.add_argument("--skip-dropped", action="store_true", help="never compute what stochastic depth drops")
+    of_run.add_argument("--compare", action="store_true", help="time the job's first steps with stock and with us")
     of_run.add_argument("--compiled", action="store_true", help="give torch.compile eager's masks")
     of_run.add_argument("--recompute-outputs", action="store_true", help="rebuild dropout's outputs in backward")
     of_run.add_argument(MIN_ELEMENTS, type=_count, metavar="N", help="hand smaller calls to stock")
@@ -47,7 +54,7 @@ def _split(argv: list[str]) -> tuple[list[str], list[str]]:
         return argv, []
     at = 1
     while at < len(argv) and argv[at].startswith("-") and argv[at] != "--" and not argv[at].startswith("-m"):
-        at += 2 if MIN_ELEMENTS.startswith(argv[at]) else 1
+        at += 2 if any(each.startswith(argv[at]) for each in (MIN_ELEMENTS, EXCLUDE)) else 1
     return argv[:at], argv[at:]
 
 
@@ -74,7 +81,7 @@ def _command_for(job: list[str], parser: argparse.ArgumentParser) -> list[str]:
 
 def _check_in_interpreter() -> None:
     """Triton chooses between its compiler and its interpreter on import, which has already happened."""
-    print("gems-dropout: no GPU found, so the kernels run on the CPU in Triton's interpreter.", flush=True)
+    say("gems-dropout: no GPU found, so the kernels run on the CPU in Triton's interpreter.")
     os.execve(sys.executable, [sys.executable, "-m", "gems_dropout", "check"], os.environ | {"TRITON_INTERPRET": "1"})
 
 
@@ -84,6 +91,8 @@ def main(argv: list[str] | None = None) -> int:
     options = vars(parser.parse_args(ours))
     match options.pop("command"):
         case "run":
+            for name in [] if options["fuse"] else filter(options.get, FOR_FUSE):
+                of_run.error(f"--{name.replace('_', '-')} needs --fuse")
             return run(_command_for(job, of_run), Options(**options))
         case "build":
             return 0 if build() else 1

@@ -7,11 +7,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import venv
 
 import pytest
 
+import gems_dropout
 from gems_dropout import cli
+from gems_dropout.commands import run as running
 from helpers import ON_GPU, ROOT, output_of
 
 pytestmark = pytest.mark.once
@@ -42,10 +45,10 @@ def run(tmp_path, monkeypatch, capfd):
     return run
 
 
-def counts(output):
+def counts(errors):
     """The processes, and dropout's served and handed-back calls."""
-    assert output.count("why stock") == 1
-    found = re.search(r"calls of (\d+) process.*^dropout +(\d+) +(\d+) ", output, re.MULTILINE | re.DOTALL)
+    assert errors.count("why stock") == 1
+    found = re.search(r"calls of (\d+) process.*^dropout +(\d+) +(\d+) ", errors, re.MULTILINE | re.DOTALL)
     return tuple(map(int, found.groups()))
 
 
@@ -57,10 +60,10 @@ def test_arguments_and_status_pass_through_and_torch_stays_unimported(run, form)
     job = "import json, sys, neighbour; print(json.dumps([__name__, sys.argv[1:], sorted(sys.modules)])); sys.exit(7)"
     arguments = ["--", "--help", "--fuse", "-m", "a b", "$HOME; `id`", "", "*", "é"]
     status, output, errors = run(*form, *arguments, job=job, neighbour="")
-    name, received, modules = json.loads(output.splitlines()[0])
-    assert (status, name, received, errors) == (7, "__main__", arguments, "")
+    name, received, modules = json.loads(output)
+    assert (status, name, received) == (7, "__main__", arguments)
     assert not {"torch", "triton", "gems_dropout"} & set(modules)
-    assert "no call was served: no process on this machine imported torch" in output
+    assert "no call was served: no process on this machine imported torch" in errors
 
 
 @pytest.mark.parametrize(
@@ -71,6 +74,8 @@ def test_arguments_and_status_pass_through_and_torch_stays_unimported(run, form)
         (["--", "absent"], "no such command: absent"),
         (["sh"], "Put -- before a command"),
         (["--fuse"], "name a script"),
+        (["--exclude", "head", "--", "sh"], "--exclude needs --fuse"),
+        (["--skip-dropped", "--", "sh"], "--skip-dropped needs --fuse"),
         (["--min-elements", "-1", "absent.py"], "non-negative"),
     ],
 )
@@ -98,7 +103,7 @@ def test_a_python_without_the_package_runs_as_usual(run, monkeypatch, tmp_path):
     venv.create(tmp_path / "other", symlinks=True)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     status, output, errors = run("--", tmp_path / "other/bin/python", "-c", "import torch", torch="print('a torch')")
-    assert (status, errors) == (0, "") and output.startswith("a torch\n")
+    assert (status, output) == (0, "a torch\n") and "no call was served" in errors
 
 
 def test_every_process_is_served_and_summed_and_a_killed_one_costs_its_own_counts(run):
@@ -131,9 +136,9 @@ if __name__ == "__main__":
 """
     prelude = PRELUDE.replace("is_available", "device_count")
     status, output, errors = run("--min-elements=0", "job.py", job=prelude + job)
-    assert status == 1 and "KeyError" in errors and counts(output) == (6, 110, 0)
-    assert output.count("rank\n") == 6 and "the counts of 1 process that did not exit normally" in output
-    assert output.count("interpreter") == errors.count("interpreter") == (not ON_GPU)
+    assert status == 1 and "KeyError" in errors and counts(errors) == (6, 110, 0)
+    assert output.count("rank\n") == 6 and "the counts of 1 process that did not exit normally" in errors
+    assert errors.count("interpreter") == 2 * (not ON_GPU) and "gems-dropout" not in output
 
 
 def test_each_option_reaches_a_child(run):
@@ -151,11 +156,11 @@ torch.nn.Sequential(torch.nn.GELU(), torch.nn.Dropout())(x)
 """
     job = "import subprocess, sys; subprocess.run([sys.executable, 'child.py'], check=True)"
     options = ["--fuse", "--compiled", "--recompute-outputs", "--min-elements", "65"]
-    status, output, _ = run(*options, "job.py", job=job, child=PRELUDE + child)
-    assert status == 0 and counts(output) == (1, 1, 1) and output.startswith("freed\ncompiled: True\n")
-    assert "1 outputs rebuilt, 0.1 MiB" in output and re.search(
-        r"^Sequential +activation, dropout +1 +0$", output, re.M
-    )
+    status, output, errors = run(*options, "job.py", job=job, child=PRELUDE + child)
+    assert status == 0 and counts(errors) == (1, 1, 1) and output == "freed\ncompiled: True\n"
+    assert "1 outputs rebuilt, 0.1 MiB" in errors
+    assert re.search(r"^Sequential +activation, dropout +1 +0 +0 +1$", errors, re.M)
+    assert "1 dropout site fused, 0 served, 0 left to stock" in errors and "spared at least 0.2 MiB" in errors
 
 
 def test_a_process_that_cannot_reach_the_command_prints_its_own_table(run):
@@ -164,11 +169,11 @@ import glob, shutil, subprocess, sys
 shutil.rmtree(*glob.glob("temporary*/*"))
 subprocess.run([sys.executable, "child.py"], check=True)
 """
-    assert counts(run("--min-elements=0", "job.py", job=job, child=PRELUDE + "drop(3)")[1]) == (1, 3, 0)
+    assert counts(run("--min-elements=0", "job.py", job=job, child=PRELUDE + "drop(3)")[2]) == (1, 3, 0)
 
 
 def test_it_says_why_a_job_with_torch_was_not_served(run):
-    assert "no call was served: no dropout call reached the backend" in run("job.py", job="import torch")[1]
+    assert "no call was served: no dropout call reached the backend" in run("job.py", job="import torch")[2]
 
 
 def test_without_a_gpu_the_job_runs_as_it_would_without_us(run, monkeypatch):
@@ -181,8 +186,8 @@ model = torch.nn.Sequential(torch.nn.GELU(), torch.nn.Dropout())
 print(torch.func.grad(lambda x: model(x).sum())(torch.ones(64)).tolist(), type(model) is torch.nn.Sequential)
 """
     status, output, errors = run("--fuse", "--recompute-outputs", "job.py", job=job)
-    assert (status, errors) == (0, "") and output.startswith(output_of("job.py"))
-    assert "there was nothing to serve, because there is no GPU" in output
+    assert (status, output) == (0, output_of("job.py"))
+    assert "there was nothing to serve, because there is no GPU" in errors
 
 
 def test_each_signal_reaches_the_job_once_and_ends_the_command_as_it_ends_the_job(tmp_path):
@@ -190,18 +195,112 @@ def test_each_signal_reaches_the_job_once_and_ends_the_command_as_it_ends_the_jo
 import signal, time
 signal.signal(signal.SIGINT, lambda *_: print("interrupted", flush=True))
 signal.signal(signal.SIGUSR1, lambda *_: print("asked", flush=True))
+signal.signal(signal.SIGQUIT, lambda *_: print("asked", flush=True))
 print("ready", flush=True)
 time.sleep(120)
 """
     command = [sys.executable, "-m", "gems_dropout", "run", "--", sys.executable, "-c", job]
-    restore = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)  # noqa: E731
-    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True, "preexec_fn": restore}
+    restore = lambda: [signal.signal(each, signal.SIG_DFL) for each in (signal.SIGINT, signal.SIGQUIT)]  # noqa: E731
+    options = {
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+        "text": True,
+        "start_new_session": True,
+        "preexec_fn": restore,
+    }
     with subprocess.Popen(command, cwd=ROOT, env=os.environ | {"TMPDIR": str(tmp_path)}, **options) as ours:
         assert ours.stdout.readline() == "ready\n"
-        for send, number in [(os.kill, signal.SIGINT), (os.kill, signal.SIGUSR1), (os.killpg, signal.SIGINT)]:
+        alone = [(os.kill, number) for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGQUIT)]
+        for send, number in [*alone, (os.killpg, signal.SIGINT)]:
             send(ours.pid, number)
-            assert ours.stdout.readline() == ("asked\n" if number == signal.SIGUSR1 else "interrupted\n")
+            assert ours.stdout.readline() == ("interrupted\n" if number == signal.SIGINT else "asked\n")
         ours.terminate()
         rest = ours.stdout.read()
     assert ours.returncode == -signal.SIGTERM and "interrupted" not in rest and "no call was served" in rest
     assert not list(tmp_path.glob("gems-dropout-*"))
+
+
+def test_the_version_is_printed(capfd):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capfd.readouterr().out == f"gems-dropout {gems_dropout.__version__}\n"
+
+
+def test_an_install_path_that_pythonpath_cannot_hold_is_named(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(running, "STARTUP", tmp_path / "a:b/gems_dropout/commands/startup")
+    status, output, errors = run("job.py", job="print('ran')")
+    assert status and not output and str(tmp_path / "a:b") in errors
+
+
+def test_a_killed_command_takes_the_job_and_its_children_along_and_a_closed_pipe_changes_no_status():
+    ours = [sys.executable, "-m", "gems_dropout", "run", "--"]
+    with subprocess.Popen([*ours, "sh", "-c", "exit 3"], stderr=subprocess.PIPE) as unheard:
+        unheard.stderr.close()
+        job = "sleep 100 & sleep 0.5; echo $$ $!; wait"
+        with subprocess.Popen([*ours, "sh", "-c", job], stdout=subprocess.PIPE) as killed:
+            processes = killed.stdout.readline().split()
+            killed.kill()
+            started = time.monotonic()
+            assert killed.stdout.read() == b""  # It ends with the last process that holds it.
+    assert len(processes) == 2 and time.monotonic() - started < 50 and unheard.returncode == 3
+
+
+FUSING = """
+import glob, pickle, torch.nn as nn
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Dropout(0.1), nn.Linear(8, 256), nn.Linear(256, 8))
+    def forward(self, x):
+        return self.mlp(x)
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.head = nn.Sequential(*[Block() for _ in range(32)]), nn.Sequential(nn.Tanh(), nn.Dropout())
+    def forward(self, x):
+        return self.head(self.layers(x))
+if __name__ == "__main__":
+    model = Net().to(DEVICE)
+    loader = torch.utils.data.DataLoader(torch.ones(2, 8), 2, num_workers=2)
+    for epoch in range(2):
+        for x in loader:
+            model(x.to(DEVICE))
+        print(len(glob.glob("temporary*/*/*.*")))
+    model.eval()(x.to(DEVICE))
+    print(b"gems_dropout" in pickle.dumps(model), sys.modules["gems_dropout.commands.job"].join()._fusion._settings)
+"""
+
+
+def test_a_deep_model_gets_a_short_summary_and_leaves_neither_files_nor_marks(run):
+    options = ["--fuse", "--exclude", "Net.layers.0", "--exclude=mlp", "--even-at-zero", "--skip-dropped", "--compare"]
+    status, output, errors = run("--min-elements=0", *options, "job.py", job=PRELUDE + FUSING)
+    assert status == 0 and output == "1\n1\nFalse Settings(even_at_zero=True, skip_dropped=True)\n"
+    lines = [" ".join(line.split()) for line in errors.splitlines() if line and "slow interpreter" not in line]
+    assert lines[0] == "gems-dropout: 31 dropout sites fused, 2 served, 0 left to stock"
+    assert (
+        lines[1].endswith(": 62 fused, 4 served, 0 left to stock") and "31 calls of fused modules in eval" in lines[3]
+    )
+    assert "Net.layers.*.mlp activation, dropout 62 0 31 31" in lines and len(lines) < 14
+    assert "'mlp', which matches no module's name. Did you mean '*.mlp'?" in errors and "Net.layers.0'" not in errors
+    assert "no optimizer of torch.optim took a step" in lines[-1]
+
+
+TRAINING = """
+import gems_dropout
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.Dropout()).to(DEVICE)
+optimizer, ways = torch.optim.SGD(model.parameters(), lr=0.1), []
+for step in range(100):
+    output = model(torch.ones(2, 8, device=DEVICE))
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    ways.append(("Gems" in output.grad_fn.name(), bool(gems_dropout.all_registered_keys()), has_hooks))
+    output.sum().backward()
+    optimizer.step()
+print(len(set(ways)), ways.count((False, False, False)), all(map(all, ways[91:])))
+"""
+
+
+def test_compare_switches_all_that_was_chosen_prints_once_and_stays_on(run):
+    status, output, errors = run("--fuse", "--recompute-outputs", "--compare", "job.py", job=PRELUDE + TRAINING)
+    assert (status, output) == (0, "2 43 True\n")
+    assert re.search(r"^stock +[\d.]+ .*\ngems-dropout --fuse --recompute-outputs +[\d.]+ .*\nnoise: ", errors, re.M)
+    assert errors.count("noise: ") == 1 and "nothing was compared" not in errors

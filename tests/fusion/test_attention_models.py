@@ -134,7 +134,7 @@ def test_multihead_attention_without_weights_is_left_alone():
         {"call": lambda model, x: model(x, x, x, need_weights=False)},
     )
     assert_same(*[step(each, x, backend=stock, **options).outputs for each in (fused, model)])
-    assert not sites(fused)
+    assert sites(fused)[""].pattern is None and "SDPA" in sites(fused)[""].reason
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])

@@ -3,6 +3,7 @@
 import collections
 import copy
 import gc
+import pickle
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ CALL = nn.Module.__call__
 
 @pytest.fixture
 def fusion(monkeypatch):
-    for name in ("__call__", "__setstate__"):
+    for name in ("__call__", "__setstate__", "__getstate__"):
         monkeypatch.setattr(nn.Module, name, getattr(nn.Module, name))
     for kind in ("module", "parameter"):
         monkeypatch.setattr(nn.modules.module, f"_global_{kind}_registration_hooks", collections.OrderedDict())
@@ -73,7 +74,7 @@ def test_a_compiled_model_has_no_graph_break_and_settles(fusion, compiler, is_in
 
 
 def test_a_model_that_cannot_be_fused_still_runs(fusion, monkeypatch):
-    monkeypatch.setattr("gems_dropout.fusion.automatic.fuse_modules", lambda modules, settings: 1 / 0)
+    monkeypatch.setattr("gems_dropout.fusion.automatic.fuse_modules", lambda *_, **__: 1 / 0)
     with pytest.warns(RuntimeWarning, match="Sequential is not fused: ZeroDivisionError"):
         assert mlp()(values(4, 8)).shape == (4, 8)
 
@@ -84,3 +85,33 @@ def test_a_forked_child_counts_from_zero(fusion):
     fusion.reset_counts()
     model(values(4, 8))
     assert calls(fusion) == {"Sequential": (1, 0)}
+
+
+def test_an_exclusion_also_covers_what_is_added_to_an_excluded_module_later(fusion):
+    fusion._exclude = ["0"]
+    model = nn.Sequential(nn.Sequential(nn.Sequential(nn.GELU())), mlp())
+    model(values(4, 8))
+    model[0][0].append(nn.Dropout())
+    model(values(4, 8))
+    assert calls(fusion) == {"Sequential.1": (2, 0)} and "excluded" in fusion.sites()[0].reason
+
+
+def test_a_name_that_matches_in_no_model_is_kept_with_the_nearest(fusion):
+    fusion._exclude, fusion.unmatched = ["iner", "inner"], dict.fromkeys(["iner", "inner"])
+    for model in (nn.ModuleDict({"inner": mlp()}), mlp()):
+        nn.Identity()(model)
+    assert fusion.unmatched == {"iner": "inner"}
+
+
+class HasItsOwnState(nn.Sequential):
+    def __getstate__(self):
+        return dict(vars(self))
+
+
+def test_a_pickle_needs_the_package_only_if_the_program_asked_for_fusion(fusion):
+    models = [mlp(), HasItsOwnState(*mlp()), gems_dropout.fuse(mlp())]
+    for model in models:
+        model(values(4, 8))
+    pickles = [*map(pickle.dumps, models)]
+    assert [b"gems_dropout." in each for each in pickles] == [False, False, True] and b"gems" not in pickles[0]
+    assert pickle.loads(pickles[1]).forward(values(4, 8)).shape == (4, 8)

@@ -256,7 +256,7 @@ run("print('got', model.train()(x).item(), len(gems_dropout.fusion_report(model)
     assert [line.removeprefix("got ") for line in lines if line.startswith("got ")] == [
         "1.0 1.0 1",
         "22.0 22.0 1",
-        "its class's forward has been replaced: call fuse() again",
+        "self.branch at edited.py:8: its class's forward has been replaced: call fuse() again",
         "22.0 1",
     ]
 

@@ -166,7 +166,10 @@ def test_where_no_kernel_runs_the_bits_are_stocks(request, launches, name, how):
                 setattr(module, key, 0.0)
     fused = gems_dropout.fuse(copy.deepcopy(model))
     assert_identical(*[step(each, *inputs, call=call) for each in (fused, model)])
-    assert not launches and any(site.unfused_calls and site.reason for site in gems_dropout.fusion_report(fused))
+    counted = [
+        site.eval_calls if how == "eval" else site.unfused_calls and site.reason for site in sites(fused).values()
+    ]
+    assert not launches and any(counted)
 
 
 @pytest.mark.parametrize("name", ["t5", "transformer", "sequential"])
@@ -229,7 +232,7 @@ model, inputs = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
 torch.manual_seed(1)
 print(model(*inputs).square().sum().item())
 import gems_dropout
-print([site.fused_calls for site in gems_dropout.fusion_report(gems_dropout.fuse(model))])
+print([site.fused_calls for site in gems_dropout.fusion_report(gems_dropout.fuse(model)) if site.pattern])
 print(sorted({{"peft", "timm", "transformers"}} & set(sys.modules)))
 """
     torch.manual_seed(1)
@@ -444,7 +447,7 @@ def test_bad_arguments_are_named_and_change_nothing():
     for function in (gems_dropout.fuse, gems_dropout.unfuse, gems_dropout.fusion_report):
         with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, but got list"):
             function([model])
-    with pytest.raises(ValueError, match="'head', which matches no name"):
+    with pytest.raises(ValueError, match="'head', which matches no module's name"):
         gems_dropout.fuse(model, exclude=["0", "head"])
     with pytest.raises(TypeError, match="qualified names"):
         gems_dropout.fuse(model, exclude=[model[0]])
@@ -465,28 +468,16 @@ def test_an_exact_name_in_exclude_wins_over_its_wildcards():
 
 def test_if_fuse_fails_the_model_is_as_it_was():
     class Stubborn(nn.Tanh):
-        def children(self):
+        def named_children(self):
             if is_stubborn:
                 raise RuntimeError("no")
-            return super().children()
+            return super().named_children()
 
     model, is_stubborn = nn.Sequential(sequential(), Stubborn(), sequential()), True
     with pytest.raises(RuntimeError, match="no"):
         gems_dropout.fuse(model)
     is_stubborn = False
     assert not any(site.pattern for site in gems_dropout.fusion_report(model))
-
-
-def test_the_report_is_a_table_of_what_holds_dropout():
-    model = nn.Sequential(sequential(), nn.Sequential(nn.Dropout()), nn.Sequential(nn.Tanh(), nn.AlphaDropout()))
-    gems_dropout.fuse(model.to(DEVICE))(values(9, 8))
-    model.eval()(values(9, 8))
-    assert [" ".join(line.split()) for line in str(gems_dropout.fusion_report(model)).splitlines()] == [
-        "module pattern fused unfused why not",
-        "0 activation, dropout; dropout, linear 1 1 nothing was dropped, as in eval or at p = 0",
-        "1 not fused 0 0 no pattern fits what comes before and after its dropout",
-        "2 not fused 0 0 only torch.nn.Dropout is fused, and it has a torch.nn.modules.dropout.AlphaDropout",
-    ]
 
 
 @pytest.mark.gpu

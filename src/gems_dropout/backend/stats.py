@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from gems_dropout.recompute.stand_ins import Savings, savings
 from gems_dropout.runtime.declining import declined_calls
 from gems_dropout.runtime.plan import Counter
+from gems_dropout.runtime.reasons import NOTHING_TO_DRAW
+from gems_dropout.runtime.wording import counted, table
 from gems_dropout.stock.table import OPS
 
 
@@ -30,17 +32,55 @@ class Counters:
 counters = {name: Counters(name) for name in OPS}
 
 
-def stats() -> dict[str, OpStats]:
+class Stats(dict[str, OpStats]):
+    """It prints as a table of the ops that had something to draw."""
+
+    @property
+    def served_calls(self) -> int:
+        return sum(op.triton_calls for op in self.values())
+
+    @property
+    def idle_calls(self) -> int:
+        """Those that had nothing to draw, as in eval, which are no failure."""
+        return sum(op.stock_calls.get(NOTHING_TO_DRAW, 0) for op in self.values())
+
+    @property
+    def handed_back_calls(self) -> int:
+        return sum(sum(op.stock_calls.values()) for op in self.values()) - self.idle_calls
+
+    def rows(self) -> str:
+        rows = []
+        for name, op in self.items():
+            handed_back = {reason: count for reason, count in op.stock_calls.items() if reason != NOTHING_TO_DRAW}
+            if op.triton_calls or handed_back:
+                why = "; ".join(f"{reason} ({count})" for reason, count in handed_back.items())
+                rows.append((name, op.triton_calls, sum(handed_back.values()), op.bytes_not_saved / 2**20, why))
+        lines = [table(("op", "Triton", "stock", "MiB not saved", "why stock"), rows)] if rows else []
+        if rebuilt := sum(op.outputs_rebuilt for op in self.values()):
+            saved = sum(op.output_bytes_not_saved for op in self.values()) / 2**20
+            lines.append(f"recompute_outputs(): {rebuilt} outputs rebuilt, {saved:.1f} MiB not saved")
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        idle = f"{counted(self.idle_calls, 'call')} had nothing to draw, as in eval or at p = 0" * bool(self.idle_calls)
+        return "\n".join(filter(None, [self.rows(), idle])) or "(no dropout call reached the backend)"
+
+    __repr__ = __str__
+
+
+def stats() -> Stats:
     """A snapshot, by aten name, of every op's calls since the start or the last `reset_stats()`."""
-    return {
-        name: OpStats(
-            live.triton_calls.value,
-            {reason: counter.value for reason, counter in live.stock_calls.items() if counter.value},
-            live.bytes_not_saved.value,
-            **vars(savings.get(name, Savings())),
-        )
-        for name, live in counters.items()
-    }
+    return Stats(
+        {
+            name: OpStats(
+                live.triton_calls.value,
+                {reason: counter.value for reason, counter in live.stock_calls.items() if counter.value},
+                live.bytes_not_saved.value,
+                **vars(savings.get(name, Savings())),
+            )
+            for name, live in counters.items()
+        }
+    )
 
 
 def reset_stats() -> None:
@@ -50,25 +90,10 @@ def reset_stats() -> None:
             counter.value = 0
 
 
-def summed(snapshots: Iterable[dict[str, OpStats]]) -> dict[str, OpStats]:
-    total = {name: OpStats(stock_calls=collections.Counter()) for name in OPS}
+def summed(snapshots: Iterable[dict[str, OpStats]]) -> Stats:
+    total = Stats({name: OpStats(stock_calls=collections.Counter()) for name in OPS})
     for snapshot in snapshots:
         for name, op in snapshot.items():
             for field, count in vars(op).items():
                 vars(total[name])[field] += collections.Counter(count) if isinstance(count, dict) else count
     return total
-
-
-def stats_table(ops: dict[str, OpStats]) -> str:
-    lines = [f"{'op':<24}{'Triton':>8}{'stock':>8}{'MiB not saved':>15}  why stock"]
-    for name, op in ops.items():
-        if op.triton_calls or op.stock_calls:
-            why = "; ".join(f"{reason} ({count})" for reason, count in op.stock_calls.items())
-            counts = f"{op.triton_calls:>8}{sum(op.stock_calls.values()):>8}{op.bytes_not_saved / 2**20:>15.1f}"
-            lines.append(f"{name:<24}{counts}  {why}".rstrip())
-    if len(lines) == 1:
-        lines.append("(no dropout call reached the backend)")
-    if rebuilt := sum(op.outputs_rebuilt for op in ops.values()):
-        saved = sum(op.output_bytes_not_saved for op in ops.values()) / 2**20
-        lines.append(f"recompute_outputs(): {rebuilt} outputs rebuilt, {saved:.1f} MiB not saved")
-    return "\n".join(lines)

@@ -135,6 +135,11 @@ def _opened(request: _Request) -> Iterator[None]:
         _close(level)
 
 
+def switched_off() -> contextlib.AbstractContextManager:
+    """A block in which stock runs, whatever was set before."""
+    return _opened(_Request())
+
+
 def _setting_outside(hooks: torch_private.Hooks | None) -> Callable[[], contextlib.AbstractContextManager]:
     request = next(level.request for level in reversed(_levels) if level.hooks != hooks)
     return functools.partial(_opened, dataclasses.replace(request, record=False))

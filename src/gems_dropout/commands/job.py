@@ -6,27 +6,70 @@ import functools
 import multiprocessing.util
 import os
 import signal
-import sys
 import threading
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
+import torch
 
 from gems_dropout.backend.stats import reset_stats, stats
 from gems_dropout.backend.switch import enable
-from gems_dropout.commands.messages import Options, ProcessReport
+from gems_dropout.commands.messages import Options, ProcessReport, say
 from gems_dropout.commands.summary import summary
+from gems_dropout.comparing.optimizers import JobComparison
+from gems_dropout.comparing.results import Comparison
+from gems_dropout.comparing.rounds import Rounds
 from gems_dropout.fusion.automatic import AutomaticFusion
-from gems_dropout.recompute.scope import recompute_outputs
+from gems_dropout.fusion.settings import Settings
+from gems_dropout.recompute.scope import current_scope, recompute_outputs
 from gems_dropout.runtime.targets import target
+from gems_dropout.stock.fused_calls import bytes_not_saved
+
+
+class _Recomputing:
+    """`recompute_outputs()` around all that the main thread does."""
+
+    def __init__(self) -> None:
+        self._block = contextlib.ExitStack()
+        self._block.enter_context(recompute_outputs())
+        atexit.register(self._block.close)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Hooks can be left only where they are the innermost."""
+        is_left = current_scope() is not None
+        if is_left:
+            self._block.close()
+        try:
+            yield
+        finally:
+            if is_left:
+                self._block.enter_context(recompute_outputs())
+
+
+def _recomputing() -> _Recomputing | None:
+    if threading.current_thread() is threading.main_thread():
+        return _Recomputing()
+    say("gems-dropout: --recompute-outputs is off, since the main thread did not import torch.")
+    return None
+
+
+def _announce(result: Comparison) -> None:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized() and torch.distributed.get_rank()):
+        say(f"gems-dropout: {result}." if result.stock_ms is None else f"\ngems-dropout: a step of this job\n{result}")
 
 
 class _Process:
     def __init__(self, options: Options, lack: str | None) -> None:
         self._options, self._lack = options, lack
-        self._fusion = AutomaticFusion() if options.fuse and not lack else None
+        self._fusion: AutomaticFusion | None = None
+        self._comparison: JobComparison | None = None
+        self._steps_before_fork = 0
+        if not lack:
+            self._switch_on(options)
         self._locks: list[filelock.BaseFileLock] = []  # A forked child must not release its parent's.
         self._file: Path | None = None
         self._sign_in()
@@ -34,6 +77,15 @@ class _Process:
             os.register_at_fork(after_in_child=self._start_from_zero)
         # In a child that it has forked, multiprocessing forgets all finalizers.
         multiprocessing.util.register_after_fork(self, _Process._report_at_exit)
+
+    def _switch_on(self, options: Options) -> None:
+        enable(min_elements=options.min_elements, compiled=options.compiled)
+        if options.fuse:
+            self._fusion = AutomaticFusion(Settings(options.even_at_zero, options.skip_dropped), options.exclude)
+        recomputing = _recomputing() if options.recompute_outputs else None
+        if options.compare:
+            rounds = Rounds(options.label, recomputing.suspended if recomputing else contextlib.nullcontext)
+            self._comparison = JobComparison(rounds, _announce)
 
     def _sign_in(self) -> None:
         """The lock is held until the process ends, which lets the command wait for it."""
@@ -48,6 +100,8 @@ class _Process:
 
     def _start_from_zero(self) -> None:
         reset_stats()
+        bytes_not_saved.value = 0
+        self._steps_before_fork = self._comparison.steps_done if self._comparison else 0
         if self._fusion:
             self._fusion.reset_counts()
         self._sign_in()
@@ -65,40 +119,49 @@ class _Process:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
+    def _gathered(self) -> ProcessReport:
+        fusion, comparison = self._fusion, self._comparison
+        unfinished = comparison.why_unfinished() if comparison else f"nothing was compared, because {self._lack}"
+        return ProcessReport(
+            ops=stats(),
+            sites=fusion.sites() if fusion else [],
+            fused_bytes_not_saved=bytes_not_saved.value,
+            unmatched=fusion.unmatched if fusion else {},
+            has_compared=unfinished is None,
+            why_not_compared=unfinished,
+            is_interpreted=not target.has_stock,
+            lack=self._lack,
+        )
+
+    def _hand_in(self, report: ProcessReport, file: Path) -> None:
+        """A DataLoader starts new workers in every epoch, so one that has nothing to tell leaves nothing."""
+        is_a_worker = multiprocessing.parent_process() is not None
+        has_trained = self._comparison is not None and self._comparison.steps_done > self._steps_before_fork
+        if report.has_calls or has_trained or (report.sites and not is_a_worker):
+            return report.write(file)
+        if not is_a_worker:
+            report.write(file.with_name("idle.json"))
+        return file.with_suffix(".lock").unlink()
+
     def _report(self) -> None:
-        sites = self._fusion.sites() if self._fusion else []
-        report = ProcessReport(stats(), sites, is_interpreted=not target.has_stock, lack=self._lack)
+        report = self._gathered()
         with contextlib.suppress(OSError):
             if self._file:
-                return report.write(self._file)
+                return self._hand_in(report, self._file)
         if report.has_calls:  # It runs on another machine, or has outlived the command.
-            print(f"\n{summary([report], self._options)}", flush=True)
+            say(f"\n{summary([report], self._options)}")
 
 
 def _say_once_that_kernels_are_interpreted(reports: str | None) -> None:
     with contextlib.suppress(OSError):
         if reports:
             Path(reports, "interpreted").touch(exist_ok=False)
-        print("gems-dropout: the kernels run on the CPU, in Triton's slow interpreter.", file=sys.stderr)
-
-
-def _recompute_until_exit() -> None:
-    if threading.current_thread() is threading.main_thread():
-        block = contextlib.ExitStack()
-        block.enter_context(recompute_outputs())
-        atexit.register(block.close)
-    else:
-        print("gems-dropout: --recompute-outputs is off, since the main thread did not import torch.", file=sys.stderr)
+        say("gems-dropout: the kernels run on the CPU, in Triton's slow interpreter.")
 
 
 @functools.cache
 def join() -> _Process:
-    options, lack = Options.from_environment(), target.lack()
-    if not lack:
-        enable(min_elements=options.min_elements, compiled=options.compiled)
+    options = Options.from_environment()
     if not target.has_stock:
         _say_once_that_kernels_are_interpreted(options.reports)
-    process = _Process(options, lack)
-    if options.recompute_outputs and not lack:
-        _recompute_until_exit()
-    return process
+    return _Process(options, target.lack())

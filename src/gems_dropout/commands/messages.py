@@ -1,20 +1,32 @@
-"""What `gems-dropout run` tells a job's processes, and what each of them reports back."""
+"""What `gems-dropout run` tells a job's processes, what each of them reports back, and how we print."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import urllib.parse
+from collections.abc import Sequence
 from pathlib import Path
 
-from gems_dropout.backend.stats import OpStats
-from gems_dropout.fusion.report import Site
+from gems_dropout.backend.stats import OpStats, Stats
+from gems_dropout.fusion.reporting.sites import Site
 
 VARIABLE = "PYTHON_GEMS_DROPOUT_JOB"  # DeepSpeed passes a variable to other nodes only if it starts like this.
+
+
+def say(text: str) -> None:
+    """On stderr, and past Python's buffer, whose failing at exit would change the status if a pipe were closed."""
+    with contextlib.suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
+        print(text, file=stderr)
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     fuse: bool = False
+    exclude: Sequence[str] = ()
+    even_at_zero: bool = False
+    skip_dropped: bool = False
+    compare: bool = False
     compiled: bool = False
     recompute_outputs: bool = False
     min_elements: int | None = None
@@ -28,27 +40,36 @@ class Options:
     def from_environment(cls) -> "Options":
         return cls(**json.loads(urllib.parse.unquote(os.environ.get(VARIABLE, "{}"))))
 
+    @property
+    def label(self) -> str:
+        chosen = [name for name in ("fuse", "even_at_zero", "skip_dropped", "recompute_outputs") if getattr(self, name)]
+        return " ".join(["gems-dropout", *[f"--{name.replace('_', '-')}" for name in chosen]])
+
 
 @dataclasses.dataclass(frozen=True)
 class ProcessReport:
-    ops: dict[str, OpStats]
+    ops: Stats
     sites: list[Site]
+    fused_bytes_not_saved: int
+    unmatched: dict[str, str | None]  # what `--exclude` names in none of its models, with the nearest name
+    has_compared: bool  # It has then printed the outcome.
+    why_not_compared: str | None
     is_interpreted: bool
     lack: str | None  # why nothing could be served
 
     @property
     def has_calls(self) -> bool:
         is_counted = any(op.triton_calls or op.stock_calls for op in self.ops.values())
-        return is_counted or any(site.fused_calls or site.unfused_calls for site in self.sites)
+        return is_counted or any(site.fused_calls or site.unfused_calls or site.eval_calls for site in self.sites)
 
     def write(self, file: Path) -> None:
-        unfinished = file.with_suffix(".unfinished")
-        unfinished.write_text(json.dumps(dataclasses.asdict(self)))
+        unfinished = file.with_suffix(f".{os.getpid()}")
+        unfinished.write_text(json.dumps(vars(self), default=vars))
         unfinished.replace(file)
 
     @classmethod
     def read(cls, file: Path) -> "ProcessReport":
         fields = json.loads(file.read_text())
-        fields["ops"] = {name: OpStats(**op) for name, op in fields["ops"].items()}
+        fields["ops"] = Stats({name: OpStats(**op) for name, op in fields["ops"].items()})
         fields["sites"] = [Site(**site) for site in fields["sites"]]
         return cls(**fields)

@@ -11,14 +11,21 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 PASSED_ON = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 WITNESS_SECONDS = 0.25
 POLL_SECONDS = 0.05
+_WITNESS = """
+import os, sys
+if os.name == "posix":  # SIGQUIT is to leave no core of it.
+    import resource
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+sys.stdin.read()
+"""
 
 
 def _new_witness() -> subprocess.Popen:
-    command = [sys.executable, "-I", "-S", "-c", "import sys; sys.stdin.read()"]
+    command = [sys.executable, "-I", "-S", "-c", _WITNESS]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
@@ -69,7 +76,8 @@ class Relay:
 
 def end_like(status: int) -> int:
     """Our exit status, for a job's `returncode`. A shell ends a script only if Ctrl-C killed the command."""
-    if -status in PASSED_ON and threading.current_thread() is threading.main_thread():
+    dumps_core = -status == getattr(signal, "SIGQUIT", None)  # Ours would overwrite the job's.
+    if -status in PASSED_ON and not dumps_core and threading.current_thread() is threading.main_thread():
         signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
     return 128 - status if status < 0 else status

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 
-from gems_dropout.backend.stats import stats_table, summed
+from gems_dropout.backend.stats import Stats, summed
 from gems_dropout.commands.messages import Options, ProcessReport
-from gems_dropout.fusion.report import merged
-
-
-def _processes(count: int) -> str:
-    return f"{count} process{'es' * (count != 1)}"
+from gems_dropout.comparing.optimizers import NO_STEPS
+from gems_dropout.fusion.excluding import no_match
+from gems_dropout.fusion.reporting.report import Report
+from gems_dropout.fusion.reporting.sites import merged
+from gems_dropout.runtime.wording import counted
 
 
 def _why_nothing_was_served(reports: Sequence[ProcessReport], options: Options, lost: int) -> str:
-    if any(op.stock_calls for report in reports for op in report.ops.values()):
+    if any(report.ops.handed_back_calls for report in reports):
         return "each went to stock, for the reasons in the table"
+    if any(report.ops.idle_calls for report in reports):
+        return "none had anything to drop, as in eval or at p = 0"
     if lacks := sorted({report.lack for report in reports if report.lack}):
         return f"there was nothing to serve, because {'; '.join(lacks)}"
     if lost:
@@ -26,18 +28,48 @@ def _why_nothing_was_served(reports: Sequence[ProcessReport], options: Options, 
     return f"no dropout call reached the backend, which never sees those {' or '.join(unseen)}"
 
 
+def _totals(calling: Sequence[ProcessReport], ops: Stats, sites: Report) -> list[str]:
+    where = ", in Triton's interpreter" * any(report.is_interpreted for report in calling)
+    fused, evaluated = sum(site.fused_calls for site in sites), sum(site.eval_calls for site in sites)
+    by_backend = sum(op.bytes_not_saved + op.output_bytes_not_saved for op in ops.values())
+    saved = (by_backend + sum(report.fused_bytes_not_saved for report in calling)) / 2**20
+    calls = f"{f'{fused:,} fused, ' * bool(sites)}{ops.served_calls:,} served, {ops.handed_back_calls:,} left to stock"
+    idle = [f"{counted(evaluated, 'call')} of fused modules in eval"] * bool(evaluated)
+    idle += [f"{counted(ops.idle_calls, 'dropout call')} in eval or at p = 0"] * bool(ops.idle_calls)
+    return [
+        *[f"gems-dropout: {sites.totals(is_served=ops.served_calls > 0)}"] * bool(sites),
+        f"gems-dropout: training calls of {counted(len(calling), 'process')}{where}: {calls}",
+        f"gems-dropout: over all steps they spared at least {saved:,.1f} MiB that stock saves for backward",
+        *[f"gems-dropout: counted apart, since they drop nothing: {' and '.join(idle)}"] * bool(idle),
+    ]
+
+
+def _unmatched(reports: Sequence[ProcessReport], options: Options) -> list[str]:
+    fusing = [report for report in reports if not report.lack]
+    names = [name for name in options.exclude if fusing and all(name in report.unmatched for report in fusing)]
+    nearest = [next(filter(None, [report.unmatched[name] for report in fusing]), None) for name in names]
+    return [f"gems-dropout: --exclude has {no_match(*pair)}" for pair in zip(names, nearest, strict=True)]
+
+
+def _comparison(reports: Sequence[ProcessReport], options: Options) -> list[str]:
+    if not options.compare or any(report.has_compared for report in reports):
+        return []
+    # A launcher's process takes no steps, and says less than its ranks.
+    reasons = sorted(filter(None, [report.why_not_compared for report in reports]), key=lambda each: each == NO_STEPS)
+    return [f"gems-dropout: {reasons[0] if reasons else 'nothing was compared, because no process reported'}."]
+
+
 def summary(reports: Sequence[ProcessReport], options: Options, *, lost: int = 0) -> str:
     """`lost` counts the processes that ended without a report."""
     calling = [report for report in reports if report.has_calls]
-    ops, sites = summed(report.ops for report in calling), merged(site for each in reports for site in each.sites)
-    lines = []
-    if calling:
-        where = ", in Triton's interpreter" * any(report.is_interpreted for report in calling)
-        lines += [f"gems-dropout: dropout calls of {_processes(len(calling))}{where}", stats_table(ops)]
-    if sites or (options.fuse and calling):
-        lines += [f"\n{sites}" if calling else str(sites)]
-    if not any(op.triton_calls for op in ops.values()) and not any(site.fused_calls for site in sites):
+    ops, sites = (
+        summed(report.ops for report in calling),
+        Report(merged(site for each in reports for site in each.sites)),
+    )
+    lines = _totals(calling, ops, sites) if calling else []
+    lines += [f"\n{rows}" for rows in (sites.rows(), ops.rows()) if rows]
+    if not ops.served_calls and not any(site.fused_calls for site in sites):
         lines.append(f"gems-dropout: no call was served: {_why_nothing_was_served(reports, options, lost)}.")
     if lost:
-        lines.append(f"gems-dropout: the counts of {_processes(lost)} that did not exit normally are missing.")
-    return "\n".join(lines)
+        lines.append(f"gems-dropout: the counts of {counted(lost, 'process')} that did not exit normally are missing.")
+    return "\n".join([*lines, *_unmatched(reports, options), *_comparison(reports, options)])

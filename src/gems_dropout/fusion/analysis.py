@@ -1,6 +1,5 @@
 """Decides how one module is fused, or why it is not. Nothing is changed here."""
 
-import dataclasses
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -8,25 +7,25 @@ from typing import Any
 import torch
 
 from gems_dropout.fusion.adapters import peft_lora, sequential
+from gems_dropout.fusion.droppings import INSIDE_AN_RNN, Dropping
 from gems_dropout.fusion.fusions import Context, Ending, Fusion
-from gems_dropout.fusion.guards.callees import is_drop, is_step, step_of
+from gems_dropout.fusion.guards.callees import is_drop, is_step, step_of, unhooked
 from gems_dropout.fusion.reading.source import Unreadable
 from gems_dropout.fusion.settings import Settings
-from gems_dropout.fusion.twins.matching import NO_PATTERN
+from gems_dropout.fusion.twins.inventory import DROPOUT_CLASSES, dropping_of, dropping_of_other
 from gems_dropout.fusion.twins.methods import fuse_methods
 
 # By name, so that no library has to be imported.
 _ADAPTERS = {name: adapter.adapt for adapter in (peft_lora, sequential) for name in adapter.CLASSES}
-_DROPOUTS = tuple(value for name, value in vars(torch.nn).items() if "Dropout" in name)
 _OWN_MODULES = "gems_dropout.nn"  # They are fused already.
 MAX_CHILD_DEPTH = 4  # from a residual sum down to its dropout
 _COLLECTIONS = (torch.nn.ModuleDict, torch.nn.ModuleList)
 
 
-def own_children(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """Those that the module itself calls, which include the items of its lists and dicts."""
-    for child in module.children():
-        yield from own_children(child) if type(child) in _COLLECTIONS else (child,)
+def own_children(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
+    """Those that the module itself calls, which include the items of its lists and dicts, with their names."""
+    for name, child in module.named_children():
+        yield from own_children(child, f"{prefix}{name}.") if type(child) in _COLLECTIONS else [(prefix + name, child)]
 
 
 def owner_of_forward(kind: type) -> type:
@@ -44,7 +43,7 @@ def _fusion_for(module: torch.nn.Module, owner: type, forward: Any, context: Con
     fusion = adapt(module, owner, context) if adapt else fuse_methods(module, forward, context)
     own = inspect.unwrap(vars(module).get("forward", forward))  # accelerate's hooks wrap the class's
     if fusion.needs_mark and getattr(own, "__func__", own) is not forward:
-        return Fusion(reason="it has a forward of its own, in place of its class's")
+        return Fusion(reason="it has a forward of its own, in place of its class's", droppings=fusion.droppings)
     return fusion
 
 
@@ -52,29 +51,32 @@ def _names_a_dropout(owner: type) -> bool:
     return any("dropout" in each.__code__.co_names for each in vars(owner).values() if inspect.isfunction(each))
 
 
-def _why_unfused(dropouts: list[torch.nn.Module]) -> str:
-    if any(is_drop(step_of(each)) for each in dropouts):
-        return NO_PATTERN
-    kind = type(dropouts[0])
-    if kind is torch.nn.Dropout:
-        return "torch.nn.Dropout's forward, or F.dropout, has been replaced"
-    return f"only torch.nn.Dropout is fused, and it has a {kind.__module__}.{kind.__name__}"
+def _droppings_by_children(module: torch.nn.Module) -> tuple[Dropping, ...]:
+    """For a module in whose code none could be found."""
+    droppings = []
+    for name, child in own_children(module):
+        if is_drop(step := step_of(child)):
+            droppings.append(dropping_of(f"its child {name}", unhooked(step), is_placed=False))  # type: ignore[arg-type]
+        elif isinstance(child, DROPOUT_CLASSES):
+            droppings.append(dropping_of_other(f"its child {name}", child))
+    return tuple(droppings)
 
 
 def analyse(module: torch.nn.Module, settings: Settings, depth: int = 0) -> Fusion:
     def ending_of(child: torch.nn.Module) -> Ending | None:
         return analyse(child, settings, depth + 1).ending if depth < MAX_CHILD_DEPTH else None
 
-    if type(module) in _COLLECTIONS or isinstance(module, _DROPOUTS) or is_step(step_of(module)):
+    if isinstance(module, torch.nn.RNNBase) and module.dropout and module.num_layers > 1:
+        return Fusion(droppings=(Dropping(f"{type(module).__name__}'s dropout", INSIDE_AN_RNN, is_atens=False),))
+    if type(module) in _COLLECTIONS or isinstance(module, DROPOUT_CLASSES) or is_step(step_of(module)):
         return Fusion()
     owner, forward = owner_of_forward(type(module)), forward_of(type(module))
     if owner.__module__ == _OWN_MODULES:
         return Fusion()
-    dropouts = [each for each in own_children(module) if isinstance(each, _DROPOUTS) or is_drop(step_of(each))]
     try:
         fusion = _fusion_for(module, owner, forward, Context(settings, ending_of))
     except Unreadable as error:
-        fusion = Fusion(reason=str(error) if dropouts or _names_a_dropout(owner) else None)
-    if fusion.patterns or fusion.reason or not dropouts:
-        return fusion
-    return dataclasses.replace(fusion, reason=_why_unfused(dropouts))
+        fusion = Fusion(reason=str(error) if _droppings_by_children(module) or _names_a_dropout(owner) else None)
+    if not (fusion.droppings or fusion.patterns):
+        fusion.droppings = _droppings_by_children(module)
+    return fusion

@@ -4,15 +4,17 @@ import functools
 import itertools
 import warnings
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch.nn.modules import module as registry
 
+from gems_dropout.fusion import excluding
+from gems_dropout.fusion.entries import MARK
 from gems_dropout.fusion.installing import asked_settings, fuse_modules, is_ruled_out
 from gems_dropout.fusion.records import Record, records
-from gems_dropout.fusion.report import Site, merged, site_of
+from gems_dropout.fusion.reporting.sites import Site, merged, record_for, site_of
 from gems_dropout.fusion.settings import DEFAULTS, Settings
 
 
@@ -23,7 +25,10 @@ class AutomaticFusion:
     module that is being called.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings = DEFAULTS, exclude: Sequence[str] = ()) -> None:
+        self._settings, self._exclude = settings, exclude
+        self.unmatched: dict[str, str | None] = dict.fromkeys(exclude)  # with the nearest name that has been seen
+        self._living: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self._waiting: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self._names: dict[int, str] = {}  # of the living modules that have been looked at, by id
         self._ended: dict[str, list[Site]] = {}  # by name
@@ -31,7 +36,12 @@ class AutomaticFusion:
         self._watch()
 
     def _watch(self) -> None:
-        load = torch.nn.Module.__setstate__
+        load, dump = torch.nn.Module.__setstate__, torch.nn.Module.__getstate__
+
+        @functools.wraps(dump)
+        def get_state(module: torch.nn.Module) -> Any:
+            """A pickle has no trace of what the program never asked for."""
+            return {name: each for name, each in dump(module).items() if name != MARK or asked_settings(module)}
 
         @functools.wraps(load)
         def set_state(module: torch.nn.Module, state: Any) -> None:
@@ -43,6 +53,7 @@ class AutomaticFusion:
                 self._note(module)
 
         torch.nn.Module.__setstate__ = set_state  # type: ignore[method-assign, assignment]
+        torch.nn.Module.__getstate__ = get_state  # type: ignore[method-assign, assignment]
         registry.register_module_module_registration_hook(lambda module, name, child: self._note(module))
         registry.register_module_parameter_registration_hook(note_owner)
         self._await_call()
@@ -76,19 +87,33 @@ class AutomaticFusion:
             except Exception as error:
                 warnings.warn(f"gems_dropout: a {type(model).__name__} is not fused: {error!r}", RuntimeWarning, 1)
 
+    def _excluded(self, named: dict[str, torch.nn.Module], prefix: str) -> set[torch.nn.Module]:
+        """`prefix` is the model's own name, which may lie within that of a model that was fused earlier."""
+        outermost, *inner = prefix.split(".")
+        ancestors = {".".join(inner[:count]): named[prefix] for count in range(len(inner))}
+        within = ancestors | {name.partition(".")[2]: each for name, each in named.items()}
+        excluded: set[torch.nn.Module] = set()
+        for pattern in self._exclude:
+            if names := excluding.matches(pattern, within, outermost):
+                self.unmatched.pop(pattern, None)
+                excluded.update(*[within[name].modules() for name in names])
+            elif pattern in self.unmatched:
+                self.unmatched[pattern] = self.unmatched[pattern] or excluding.nearest(pattern, within)
+        return excluded
+
     def _fuse(self, model: torch.nn.Module, changed: Container[int]) -> None:
-        due = [
-            (name, each) for name, each in model.named_modules() if id(each) in changed or id(each) not in self._names
-        ]
-        by_settings: dict[Settings, dict[str, torch.nn.Module]] = {}
-        for name, module in due:
-            if not is_ruled_out(module):
-                by_settings.setdefault(asked_settings(module) or DEFAULTS, {})[name] = module
-        for settings, named in by_settings.items():
-            fuse_modules(named, settings)
-        for name, module in model.named_modules(prefix=type(model).__name__):
+        prefix = self._names.get(id(model), type(model).__name__)
+        named = dict(model.named_modules(prefix=prefix))
+        excluded = self._excluded(named, prefix)
+        by_settings: dict[Settings | None, dict[str, torch.nn.Module]] = {}
+        for name, module in named.items():
+            if (id(module) in changed or id(module) not in self._names) and not is_ruled_out(module):
+                by_settings.setdefault(asked_settings(module), {})[name] = module
+        for settings, due in by_settings.items():
+            fuse_modules(due, settings or self._settings, excluded, is_automatic=settings is None)
+        for name, module in named.items():
             if (key := id(module)) not in self._names:
-                self._names[key] = name
+                self._names[key], self._living[key] = name, module
                 weakref.finalize(module, self._end, key, records.get(key)).atexit = False
 
     def _end(self, key: int, record: Record | None) -> None:
@@ -97,10 +122,11 @@ class AutomaticFusion:
             self._ended[name] = merged([*self._ended.get(name, ()), site])
 
     def sites(self) -> list[Site]:
-        living = [site_of(name, records.get(key)) for key, name in list(self._names.items())]
+        modules = [(self._names[key], each) for key, each in list(self._living.items()) if key in records]
+        living = [site_of(name, record_for(each)) for name, each in modules]
         return merged([*itertools.chain(*self._ended.values()), *filter(None, living)])
 
     def reset_counts(self) -> None:
         self._ended = {}
         for record in list(records.values()):
-            record.fused_calls = record.unfused_calls = 0
+            record.fused_calls = record.unfused_calls = record.eval_calls = 0

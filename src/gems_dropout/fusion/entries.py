@@ -30,7 +30,7 @@ def _passed_on(parameters: ast.arguments) -> list[str]:
 def _code_with_entry(definition: source.Definition) -> types.CodeType:
     """`PREFIX` stands in for the token."""
     tree, module = source.tree_of(definition), definition.code.co_varnames[0]
-    is_marked = f"{MARK!r} in getattr({module}, '__dict__', ())"
+    is_marked = f"{MARK!r} in getattr({module}, '__dict__', ()) and {module}.{MARK}"
     tree.body[:0] = source.statements_at(
         (tree.args.posonlyargs + tree.args.args)[0],
         f"if {is_marked} and ({PREFIX}twin := {module}.{MARK}.twin({module}, {PREFIX!r})):\n"

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gems_dropout.fusion.droppings import Dropping, Keys
 from gems_dropout.fusion.records import Record
 from gems_dropout.fusion.settings import Settings
+from gems_dropout.fusion.steps import DropStep
 
 MakeTwin = Callable[[Record], Callable[..., object]]
-Keys = tuple[str | None, ...]  # from a module to a child or further, where None stands for any item
 
 
 class Ending(NamedTuple):
@@ -18,9 +19,10 @@ class Ending(NamedTuple):
 
     function: Any
     make_twin: MakeTwin
-    kind: type  # of the dropout's step
+    step: DropStep  # as it was guessed
     is_item: bool = False  # That result is the first of a tuple.
     keys: Keys = ()  # of the module that holds the dropout
+    call: object = None  # the dropout's instruction
 
 
 class Context(NamedTuple):
@@ -30,13 +32,11 @@ class Context(NamedTuple):
 
 @dataclasses.dataclass
 class Fusion:
-    """A module's patterns, or else the reason why it has none. With neither, it holds no dropout.
-
-    It may have twins even so, for attention that it is not expected to write out.
-    """
+    """A module may have twins without patterns, for attention that it is not expected to write out."""
 
     patterns: tuple[str, ...] = ()
-    reason: str | None = None
+    reason: str | None = None  # why the module as a whole is not fused
+    droppings: tuple[Dropping, ...] = ()
     twins: dict[Any, MakeTwin] = dataclasses.field(default_factory=dict)  # by the function that each stands in for
     ending: Ending | None = None  # of its `forward`
     joined: tuple[Keys, ...] = ()  # the modules in whose endings its patterns begin
@@ -45,3 +45,8 @@ class Fusion:
     @property
     def needs_mark(self) -> bool:
         return bool(self.twins or self.ending)
+
+    def enter_into(self, record: Record) -> Record:
+        record.patterns, record.reason, record.droppings = self.patterns, self.reason, self.droppings
+        record.why_whole = {None: self.why_whole} if self.why_whole else {}
+        return record

@@ -1,12 +1,13 @@
 """`fuse` and `unfuse`."""
 
+import contextlib
 import dataclasses
-import fnmatch
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 import torch
 
+from gems_dropout.fusion import excluding
 from gems_dropout.fusion.analysis import analyse, own_children
 from gems_dropout.fusion.entries import MARK
 from gems_dropout.fusion.fusions import Fusion
@@ -31,41 +32,40 @@ def check_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
 
 
-def _excluded(model: torch.nn.Module, exclude: Any) -> set[torch.nn.Module]:
-    patterns = list(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"exclude must hold modules' qualified names, but got {exclude!r}")
+def _excluded(model: torch.nn.Module, exclude: Iterable[str]) -> set[torch.nn.Module]:
     named = dict(model.named_modules(remove_duplicate=False))
     excluded: set[torch.nn.Module] = set()
-    for pattern in patterns:
-        matches = [pattern] if pattern in named else [name for name in named if fnmatch.fnmatchcase(name, pattern)]
-        if not matches:
-            raise ValueError(f"exclude has {pattern!r}, which matches no name in model.named_modules()")
-        excluded.update(*[named[name].modules() for name in matches])
+    for pattern in excluding.checked(exclude):
+        if not (names := excluding.matches(pattern, named, type(model).__name__)):
+            raise ValueError(f"exclude has {excluding.no_match(pattern, excluding.nearest(pattern, named))}")
+        excluded.update(*[named[name].modules() for name in names])
     return excluded
 
 
 def _objection(module: torch.nn.Module, excluded: Collection[torch.nn.Module]) -> str | None:
     if module in excluded:
         return EXCLUDED
-    children = [each for each in own_children(module) if each in excluded] if excluded else []
+    children = [each for _, each in own_children(module) if each in excluded] if excluded else []
     return CHILD_EXCLUDED if any(is_step(step_of(each)) for each in children) else None
 
 
-def _install(module: torch.nn.Module, name: str, fusion: Fusion, settings: Settings) -> None:
+def _install(module: torch.nn.Module, name: str, fusion: Fusion, settings: Settings, *, is_automatic: bool) -> None:
     """A module that is fused again goes on counting."""
     mark, record = vars(module).pop(MARK, None), records.get(id(module))
-    if record or fusion.needs_mark or fusion.reason:
+    if record or fusion.needs_mark or fusion.reason or fusion.droppings:
         record = record or keep_by_id(records, module, dataclasses.replace(mark.record) if mark else Record())
-        record.name, record.settings = name, settings
-        record.patterns, record.reason, record.is_joined = fusion.patterns, fusion.reason, False
-        record.why_whole = {}
+        record.name, record.settings, record.is_joined, record.is_automatic = name, settings, False, is_automatic
+        fusion.enter_into(record)
         if fusion.needs_mark:
             vars(module)[MARK] = new_mark(type(module), record).fill(module, fusion)
 
 
 def fuse_modules(
-    named: Mapping[str, torch.nn.Module], settings: Settings, excluded: Collection[torch.nn.Module] = ()
+    named: Mapping[str, torch.nn.Module],
+    settings: Settings,
+    excluded: Collection[torch.nn.Module] = (),
+    *,
+    is_automatic: bool = False,
 ) -> None:
     """These alone, and not their children. Whatever may fail comes before the first change."""
     numbers = likenesses([*named.values()])
@@ -74,19 +74,20 @@ def fuse_modules(
     for number, (name, module) in reversed([*zip(numbers, named.items(), strict=True)]):  # Parents look for marks.
         fusion = fusions[number]
         reason = fusion.needs_mark and (language.absence or _objection(module, excluded))
-        _install(module, name, Fusion(reason=reason) if reason else fusion, settings)
+        fusion = Fusion(reason=reason, droppings=fusion.droppings) if reason else fusion
+        _install(module, name, fusion, settings, is_automatic=is_automatic)
 
 
 def asked_settings(module: torch.nn.Module) -> Settings | None:
-    """Those with which it has been fused."""
+    """Those with which the program has fused it."""
     mark = mark_of(module)
-    return mark.record.settings if mark else None
+    return mark.record.settings if mark and not mark.record.is_automatic else None
 
 
 def is_ruled_out(module: torch.nn.Module) -> bool:
-    """Whether it was left unfused for a reason that does not lie in the module itself."""
+    """Whether the program has left it unfused for a reason that does not lie in the module itself."""
     record = records.get(id(module))
-    return record is not None and record.reason in (EXCLUDED, CHILD_EXCLUDED, NOT_FUSED)
+    return record is not None and not record.is_automatic and record.reason in (EXCLUDED, CHILD_EXCLUDED, NOT_FUSED)
 
 
 def fuse(model: Model, *, exclude: Iterable[str] = (), even_at_zero: bool = False, skip_dropped: bool = False) -> Model:
@@ -111,5 +112,23 @@ def unfuse(model: Model) -> Model:
     check_model(model)
     for module in model.modules():
         if vars(module).pop(MARK, None) or id(module) in records:
-            keep_by_id(records, module, Record(reason=NOT_FUSED))  # The counts start again.
+            droppings = records[id(module)].droppings if id(module) in records else ()
+            keep_by_id(records, module, Record(reason=NOT_FUSED, droppings=droppings))  # The counts start again.
     return model
+
+
+@contextlib.contextmanager
+def fusion_set_aside(model: torch.nn.Module) -> Iterator[None]:
+    """Within this block the model is as if `fuse` had never seen it. Afterwards it has its marks and counts again."""
+
+    def take(module: torch.nn.Module) -> tuple:
+        return vars(module).pop(MARK, None), records.pop(id(module), None)
+
+    before = {module: take(module) for module in model.modules()}
+    try:
+        yield
+    finally:
+        for module, (mark, record) in before.items():
+            take(module)
+            vars(module).update({MARK: mark} if mark else {})
+            records.update({id(module): record} if record else {})

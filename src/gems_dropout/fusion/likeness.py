@@ -14,6 +14,8 @@ def _summary(value: object) -> object:
         return value
     if isinstance(value, torch.Tensor):
         return type(value), None if torch.nn.parameter.is_lazy(value) or value.is_nested else value.shape
+    if type(value) is dict:
+        return tuple(each for each in value.values() if type(each) is bool)  # such as peft's `use_dora`
     return id(value) if callable(value) else type(value)
 
 

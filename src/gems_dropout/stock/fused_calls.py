@@ -13,12 +13,14 @@ from gems_dropout.rng.mask import Mask, State
 from gems_dropout.rng.stock_stream import StockPattern, draw_fused
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.floats import FLOAT_TYPES
-from gems_dropout.runtime.plan import Draft, Draw, Plan, TensorSpec
+from gems_dropout.runtime.plan import Counter, Draft, Draw, Plan, TensorSpec
 from gems_dropout.runtime.replayers.loaded_plan import draft_for
 from gems_dropout.runtime.replayers.planned_function import PlannedFunction
 from gems_dropout.stock.clearance import cleared_revision
 from gems_dropout.stock.table import OPS
 from gems_dropout.tiling.strides import preserved_strides
+
+bytes_not_saved = Counter()  # by all fused calls, at the least
 
 
 class StandingIn(NamedTuple):
@@ -27,6 +29,7 @@ class StandingIn(NamedTuple):
     call: ForwardCall
     dropped: TensorSpec
     source: Callable[[TensorSpec, float], MaskSource] | None = None  # of that tensor and p, if it is not `F.dropout`
+    spares_dropped: bool = False  # Stock saves that tensor too, and the call saves nothing in its place.
 
 
 class _StocksDraw:
@@ -66,9 +69,12 @@ def on_stocks_mask(
         if any(each.device != input.device for each in others):
             raise Declined("its tensors are on several devices")
         draft, (_, _, *specs) = draft_for(generator, p, *fields)
-        call, dropped, source = operands(*specs).as_call(draft.device)  # type: ignore[attr-defined]
+        call, dropped, source, spares_dropped = operands(*specs).as_call(draft.device)  # type: ignore[attr-defined]
         # Both passes of a reentrant checkpoint have to round alike.
-        return plan_fused(op, draft, call, (source or _StocksDraw)(dropped, p), always_alike=True)
+        plan = plan_fused(op, draft, call, (source or _StocksDraw)(dropped, p), always_alike=True)
+        has_mask = plan.derivative and p and source is None
+        spared = dropped.numel * (1 + spares_dropped * dropped.dtype.itemsize)
+        return plan._replace(tallies=((bytes_not_saved, spared),)) if has_mask else plan
 
     planned = PlannedFunction(f"fused {name}", decide, counted=())  # The fusion report shows why a call was declined.
     # A warm call is spared making the struct.

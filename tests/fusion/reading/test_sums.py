@@ -27,6 +27,11 @@ class UsesItTwice(Opens):
     def forward(self, x):
         return self.first(x) * x
 
+class UsesAnAlias(Opens):
+    def forward(self, x):
+        alias = x
+        return self.first(alias) * x
+
 class UsesItLater(Opens):
     def forward(self, x):
         gain = self.first.bias.sum()
@@ -44,7 +49,7 @@ class Block(nn.Module):
         super().__init__()
         self.drop, self.norm, self.dense = nn.Dropout(0.3), nn.LayerNorm(16), nn.Linear(16, 16)
         self.opens, self.twice, self.later = Opens(), UsesItTwice(), UsesItLater()
-        self.static, self.inspects = Static(), Inspects()
+        self.static, self.inspects, self.alias = Static(), Inspects(), UsesAnAlias()
         self.nested = nn.Sequential(nn.Sequential(nn.Linear(16, 16), nn.Tanh()))
         self.off, self.on, self.absent = False, True, None
 
@@ -125,7 +130,7 @@ def test_a_norm_whose_result_gets_no_gradient(block):
     ("taker", "is_narrowed"),
     [
         *[(name, True) for name in ("dense", "opens", "nested")],
-        *[(name, False) for name in ("twice", "later", "opens.last", "static", "inspects")],
+        *[(name, False) for name in ("twice", "later", "opens.last", "static", "inspects", "alias")],
     ],
 )
 def test_the_norm_writes_16_bits_if_a_linear_alone_would_cast_them(block, monkeypatch, taker, is_narrowed):

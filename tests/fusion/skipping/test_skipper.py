@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
 from fusing import seeded, sites, step
+from gems_dropout.fusion.reporting.sites import Site
 from gems_dropout.fusion.skipping import skipper, subsets
 from gems_dropout.runtime.declining import Declined
 from helpers import DEVICE, assert_same, leaf, rng_state, values
@@ -66,7 +67,7 @@ def test_after_its_first_call_a_branch_sees_the_kept_samples_alone(library):
     for seed in range(1, 5):
         assert_alike(models, [seed])
         assert SIZES[-1] == max(kept(models[1], seed).sum(), 2)
-    assert sites(models[0])[""] == gems_dropout.fusion.report.Site("", "drop path, residual", None, 5, 0)
+    assert sites(models[0])[""] == Site("", "drop path, residual", None, 5, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
@@ -112,7 +113,7 @@ def test_a_rate_of_0_and_eval_stay_stocks():
         for each in models:
             change(each)
         assert_same(*[trained(each, 0) for each in models])
-        assert "nothing was dropped" in reason(models[0])
+        assert not sites(models[0])[""].fused_calls
 
 
 def test_the_number_of_batch_sizes_is_bounded():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gems_dropout.fusion.droppings import Dropping, place_at
 from gems_dropout.fusion.entries import as_written
 from gems_dropout.fusion.fusions import Context, Fusion
 from gems_dropout.fusion.guards.callees import is_dropout, step_of, unhooked
@@ -27,7 +28,8 @@ from gems_dropout.runtime.floats import autocast_type, cast
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.targets import target
 
-_NO_PLAIN_ADAPTER = Declined("it has no single plain adapter that is active and unmerged")
+_MERGED_OR_DISABLED = Declined("its adapters are merged or disabled")
+_NO_SINGLE_ADAPTER = Declined("it has no active adapter, or several")
 _METHOD_REPLACED = Declined("one of its methods has been replaced")
 _MORE_ARGUMENTS = Declined("it was given more than its input")
 _AT_ZERO = Declined("nothing was dropped, so it keeps peft's bits: fuse(model, even_at_zero=True) fuses it anyway")
@@ -94,12 +96,17 @@ CLASSES = {
 _HELPERS_DIGESTS = {"_cast_input_dtype": {"2d3aaaa82d88"}, "_check_forward_args": {"c22e97ad8e08"}}
 
 
-def _only_adapter(layer: Any) -> str | None:
+def _only_adapter(layer: Any) -> str | Declined:
     if layer.disable_adapters or layer.merged:
-        return None
+        return _MERGED_OR_DISABLED
     known = attribute(layer, "lora_A", is_its_turn=True)
     names = [name for name in layer.active_adapters if name in known]
-    return names[0] if len(names) == 1 and names[0] not in layer.lora_variant else None
+    if len(names) != 1:
+        return _NO_SINGLE_ADAPTER
+    if (variant := layer.lora_variant.get(names[0])) is None:
+        return names[0]
+    kind = "DoRA" if layer.use_dora.get(names[0]) else type(variant).__name__
+    return Declined(f"its adapter is {kind}, a variant of LoRA that peft computes")
 
 
 def _codes_of_helpers(layer: Any) -> tuple:
@@ -150,8 +157,8 @@ class _Twin:
             outcome = _METHOD_REPLACED
         elif arguments or keywords:
             outcome = _MORE_ARGUMENTS
-        elif (name := _only_adapter(layer)) is None:
-            outcome = _NO_PLAIN_ADAPTER
+        elif isinstance(name := _only_adapter(layer), Declined):
+            outcome = name
         else:
             outcome = self._guarded(self._make_call(layer, name, x), self._run)
         if isinstance(outcome, Declined):
@@ -219,11 +226,18 @@ class _Twin:
 
 def adapt(module: Any, owner: Any, context: Context) -> Fusion:
     dropouts = [unhooked(step_of(each)) for each in module.lora_dropout.children()]
-    if not any(map(is_dropout, dropouts)):
-        if IdentityStep not in map(type, dropouts):
-            return Fusion()
-        if not context.settings.even_at_zero:
-            return Fusion(reason=_AT_ZERO.reason)
+    drops, code = any(map(is_dropout, dropouts)), owner.forward.__code__
+    if not drops and IdentityStep not in map(type, dropouts):
+        return Fusion()
+    place, is_off = (
+        place_at("lora_dropout", code.co_filename, code.co_firstlineno),
+        not (drops or context.settings.even_at_zero),
+    )
+    adapter = _only_adapter(module)
+    parts = () if isinstance(adapter, Declined) else tuple((name, adapter) for name in ("lora_dropout", "lora_A"))
+    droppings = (Dropping(place, adapter.reason if isinstance(adapter, Declined) else None, is_off, parts=parts),)
+    if is_off:
+        return Fusion(reason=_AT_ZERO.reason, droppings=droppings)
     kind = CLASSES[f"{owner.__module__}.{owner.__qualname__}"]
     check_unchanged(owner, {"forward": kind.digests, **_HELPERS_DIGESTS})
-    return Fusion((LINEAR.name,), twins={owner.forward: functools.partial(_Twin, owner, kind)})
+    return Fusion((LINEAR.name,), droppings=droppings, twins={owner.forward: functools.partial(_Twin, owner, kind)})

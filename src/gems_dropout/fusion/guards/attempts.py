@@ -43,9 +43,10 @@ def factor_of(step: ScaleStep) -> Tensor:
 class Attempt:
     """For one window. If it declines, nothing has been drawn or written, and the window runs as it is."""
 
-    def __init__(self, pattern: Pattern, record: Record, *, has_lead: bool, is_last: bool = True) -> None:
+    def __init__(self, pattern: Pattern, record: Record, *, has_lead: bool, place: str, is_last: bool = True) -> None:
         """With `has_lead`, the first step is the one ahead of the pattern, which is tried again without it."""
         self._pattern, self._record, self._is_last = pattern, record, is_last and not has_lead
+        self._place = place
         self._lead = pattern.lead if has_lead else None
         self._kinds = (self._lead, *pattern.kinds) if self._lead else pattern.kinds
         self._sum_at = self._kinds.index(AddStep) if AddStep in self._kinds else 0
@@ -74,7 +75,7 @@ class Attempt:
 
     def decline(self, declined: Declined = UNSURE) -> Declined:
         if self._is_last:
-            self._record.note(declined)
+            self._record.note(declined, self._place)
         return declined
 
     def _run_under_hooks(self, verdict: Around | Declined, input: Any, steps: Sequence) -> Outcome:
@@ -112,9 +113,9 @@ class Attempt:
 class PreNormAttempt:
     """For a window whose sum goes on into a norm. That is the first of its `takers`, and is tried with it first."""
 
-    def __init__(self, pattern: Pattern, record: Record, *, has_lead: bool) -> None:
-        self._with_norm = Attempt(PRE_NORM[pattern], record, has_lead=has_lead, is_last=False)
-        self._alone = Attempt(pattern, record, has_lead=has_lead)
+    def __init__(self, pattern: Pattern, record: Record, *, has_lead: bool, place: str) -> None:
+        self._with_norm = Attempt(PRE_NORM[pattern], record, has_lead=has_lead, place=place, is_last=False)
+        self._alone = Attempt(pattern, record, has_lead=has_lead, place=place)
         self.decline = self._alone.decline
 
     def run(self, input: Any, steps: Sequence, takers: Sequence) -> Outcome | tuple[Tensor, Tensor]:

@@ -103,7 +103,7 @@ class IntoFunction:
 def _ending_of(child: Any) -> Twin | Declined:
     if not isinstance(child, Module) or not is_bare(child):
         return Declined(why_not_bare(child))
-    if MARK not in (own := child.__dict__):
+    if not (own := child.__dict__).get(MARK):
         return Declined(f"its {type(child).__name__} is excluded, or has not been fused")
     return (own[MARK].ending(child) or CHILDREN_CHANGED) if own["training"] else NOT_DROPPING
 

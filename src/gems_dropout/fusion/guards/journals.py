@@ -47,6 +47,11 @@ def _forwards_verdict(module: object, verdict: object) -> Any:
     return None
 
 
+def is_recomputing_fused_calls() -> bool:
+    checkpoint, is_recomputing = torch_private.checkpoint_frame()
+    return is_recomputing and checkpoint is not None and checkpoint in _journals
+
+
 def decided_in_forward(module: object, decide: Callable[[], Any]) -> tuple[Any, bool]:
     """`decide()`, or in a recomputation what that gave in its forward. And whether this is a recomputation."""
     if not torch_private.saved_tensor_hooks():

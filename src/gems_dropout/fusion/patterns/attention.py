@@ -68,7 +68,8 @@ class _Attended(Folding, Struct, Generic[T]):
         _check_speed(Problem(self.shape, self.values.shape[-1], self.dtype, self.tf32), target.chip(device))
         steps = self.replaced(filler=rounded(self.filler, self.filler_dtype))
         call = FoldedCall(self.input, self.values, self.bias, self.second_bias, self.mask, self.filler_tensor, steps)
-        return StandingIn(call, dropped=TensorSpec(-1, self.dropped_dtype, self.shape, row_major(self.shape)))
+        dropped = TensorSpec(-1, self.dropped_dtype, self.shape, row_major(self.shape))
+        return StandingIn(call, dropped, spares_dropped=True)
 
 
 _fused = on_stocks_mask(NAME, FOLDED_ATTENTION, _Attended, masks=("mask",))

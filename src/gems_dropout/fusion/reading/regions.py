@@ -1,9 +1,10 @@
 """A region is a run of instructions from attention's scores to their product with the values. It may hold `if`s."""
 
+import ast
 import dataclasses
 from collections.abc import Collection
 
-from gems_dropout.fusion.reading.lowering import Kind
+from gems_dropout.fusion.reading.lowering import Instruction, Kind
 from gems_dropout.fusion.reading.method import Method
 from gems_dropout.fusion.reading.operations import Operation
 from gems_dropout.fusion.reading.windows import Stretch
@@ -15,6 +16,10 @@ class Region(Stretch):
 
     scores: str  # the variable that holds them before the first instruction, or holds a method of theirs
     dropout: Operation | None = None  # if a guard can tell beforehand whether that drops anything
+
+    def contains(self, instruction: Instruction) -> bool:
+        """Also in one of its `if`s."""
+        return any(instruction.written in ast.walk(each.written) for each in self.instructions)
 
     def needed(self, method: Method, assigned: Collection[str]) -> list[str]:
         """Those of its variables and temporaries that can be read afterwards, but for its result."""

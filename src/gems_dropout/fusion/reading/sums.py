@@ -136,7 +136,8 @@ def first_taker(method: Method) -> str | None:
     code = method.definition.code
     for each in method.body.instructions if code.co_argcount > 1 else ():
         if each.kind is Kind.LOAD and each.variable == code.co_varnames[1]:
-            match (call := _sole_call(method, each)) and call.written.func:
+            is_seen_again = method.is_shared(each.variable) or method.liveness.is_read_after(each, each.variable)
+            match not is_seen_again and (call := _sole_call(method, each)) and call.written.func:
                 case ast.Attribute(ast.Name(method.self_name), name):
                     return method.definition.mangled(name)
             return None

@@ -13,8 +13,6 @@ from gems_dropout.fusion.skipping.sample_axes import Axis, Call, Operand, axes_o
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.private import torch_private
 
-MAX_LITERAL = 1024  # elements, of a tensor that the code makes from Python's numbers
-
 DRAWS = "it draws random numbers"
 _SIZES = frozenset({"size", "stride", "N"})  # The shapes of the results say the same, for any number of samples.
 # What a function may tell of a tensor with samples, unless it gives tensors.
@@ -57,8 +55,14 @@ class _Seen(NamedTuple):
 class Observation:
     """Its `trace` is the same for any number of samples, unless the code goes by that number."""
 
-    def __init__(self, inputs: Sequence[object], batched: Sequence[int], known: Sequence[Tensor]) -> None:
-        """`batched` are the places of the inputs that have samples, and `known` other tensors that it may use."""
+    def __init__(
+        self, inputs: Sequence[object], batched: Sequence[int], known: Sequence[Tensor], *, is_rehearsal: bool = False
+    ) -> None:
+        """`batched` are the places of the inputs that have samples, and `known` other tensors that it may use.
+
+        A rehearsal ends at the first objection, so that it draws and changes nothing. Any other run goes on.
+        """
+        self._is_rehearsal = is_rehearsal
         self._inputs, self.trace = inputs, list[object]()
         self.objection: str | None = None
         self._seen = {id(each): _Seen(each, ("known", at)) for at, each in reversed([*enumerate(known)])}
@@ -78,14 +82,14 @@ class Observation:
             raise Declined("it reads its samples in a way that cannot be followed")
         return self._seen.get(id(tensor)) or _Seen(tensor, id(tensor))
 
-    def _check_op(self, op: Any, name: str, arguments: dict[str, Any], results: Sequence[Tensor]) -> None:
+    def _check_op(self, op: Any, arguments: dict[str, Any]) -> None:
+        """Before it runs."""
         if torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0:
             raise Declined(DRAWS)
         if torch.Tag.data_dependent_output in op.tags:
             raise Declined("its code goes by the values in a tensor")
-        self._has_unwritten_memory |= "empty" in name and any(each.numel() for each in results)
-        if op.namespace != "aten" or (name == "lift_fresh" and results[0].numel() > MAX_LITERAL):
-            raise Declined(f"it cannot be told what becomes of its {name}")
+        if op.namespace != "aten":
+            raise Declined(f"it cannot be told what becomes of its {op.overloadpacket.__name__}")
         written = [each for name in torch_private.written_arguments(op) for each in _tensors_in(arguments[name])]
         if any(_memory(each) not in self._own_memory for each in written):
             raise Declined("it changes a tensor that it did not make, as batch norm does its buffers")
@@ -100,7 +104,7 @@ class Observation:
         seen = [(key, self._look_up(each)) for key, value in arguments.items() for each in _tensors_in(value)]
         call = Call(name, arguments, [Operand(key, each.tensor.shape, each.axis) for key, each in seen], self._count)
         shapes = [each.shape for each in results]
-        self._check_op(op, name, arguments, results)
+        self._has_unwritten_memory |= "empty" in name and any(each.numel() for each in results)
         borrowed = set() if name == "lift_fresh" else {_memory(each.tensor) for _, each in seen}
         new_memory = {_memory(each) for each in results} - borrowed
         self._own_memory |= new_memory
@@ -112,14 +116,13 @@ class Observation:
         for at, (result, axis) in enumerate(zip(results, axes, strict=False)):
             self._seen[id(result)] = _Seen(result, (len(self.trace), at), axis)
         settings = [value for key, value in arguments.items() if key not in _SIZES and not _tensors_in(value)]
-        operands = results[0].tolist() if name == "lift_fresh" else [each.label for _, each in seen]
+        operands = hash(repr(results[0].tolist())) if name == "lift_fresh" else [each.label for _, each in seen]
         self.trace.append((op, repr(settings), operands, [*map(self._for_one_sample, shapes, axes)]))
 
     def _for_one_sample(self, shape: Sequence[int], axis: Axis | None) -> tuple:
         return axis, *[size // self._count if axis and dim == axis.dim else size for dim, size in enumerate(shape)]
 
     def _object(self, check: Callable[..., None], *arguments: object) -> None:
-        """The run goes on after an objection, and is no longer followed."""
         if self.objection is None:
             try:
                 check(*arguments)
@@ -129,8 +132,11 @@ class Observation:
                 self.objection = f"one of its calls cannot be followed: {error!r}"
 
     def _on_op(self, op: Any, /, *arguments: object, **keywords: object) -> object:
+        self._object(self._check_op, op, named := torch_private.named_arguments(op, arguments, keywords))
+        if self.objection and self._is_rehearsal:
+            raise Declined(self.objection)
         result = op(*arguments, **keywords)
-        self._object(self._follow, op, torch_private.named_arguments(op, arguments, keywords), _tensors_in(result))
+        self._object(self._follow, op, named, _tensors_in(result))
         return result
 
     def _has_samples(self, tensor: Tensor) -> bool:

@@ -153,17 +153,15 @@ def _rehearse(branch: Function, inputs: Sequence[Any], residual: Tensor, skippin
     # Its graph is thrown away, so a checkpoint must not hear of it.
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
         taken, _ = _subset_of(inputs, proof.batched, residual, skipping.subset)
-        rehearsal = Observation(taken, proof.batched, state.tensors)
+        rehearsal = Observation(taken, proof.batched, state.tensors, is_rehearsal=True)
         try:
             rehearsal.run(branch)
         except torch.OutOfMemoryError:
             raise
         except Exception:
-            rehearsal.objection = _GOES_BY_SIZE
+            rehearsal.objection = rehearsal.objection or _GOES_BY_SIZE
     proof.objection = rehearsal.objection or (None if rehearsal.trace == proof.trace else _GOES_BY_SIZE)
     proof.sizes.add(len(skipping.subset.taken))
-    if proof.objection:
-        skipping.draw.take_back()
 
 
 def _skipped(branch: Function, steps: Sequence, inputs: Sequence[Any], verdict: _Skipping) -> Tensor | Declined:

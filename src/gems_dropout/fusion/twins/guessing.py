@@ -26,7 +26,7 @@ class Link:
     """An operation, and the guess of its step."""
 
     operation: Operation
-    step: object
+    step: Any
     identities: tuple[Operation, ...] = ()  # through which its input comes
     opener: Instruction | None = None  # the `if` that holds it
 

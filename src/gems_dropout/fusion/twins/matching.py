@@ -7,7 +7,6 @@ from gems_dropout.fusion.patterns import PATTERNS
 from gems_dropout.fusion.patterns.pattern import Pattern
 from gems_dropout.fusion.steps import LinearStep
 
-NO_PATTERN = "no pattern fits what comes before and after its dropout"
 REACH = max(len(each.kinds) for each in PATTERNS)  # No match takes a step that is further from its dropout.
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from gems_dropout.fusion.fusions import Context, Ending, Fusion, Keys, MakeTwin
+from gems_dropout.fusion.droppings import Dropping, Keys
+from gems_dropout.fusion.fusions import Context, Ending, Fusion, MakeTwin
 from gems_dropout.fusion.guards.attempts import Attempt, PreNormAttempt
 from gems_dropout.fusion.guards.crossings import Crossing, IntoChild, IntoFunction, Passage
 from gems_dropout.fusion.patterns.attention import NAME as ATTENTION
@@ -21,7 +22,7 @@ from gems_dropout.fusion.records import Record
 from gems_dropout.fusion.skipping.skipper import NO_BRANCH, Skipper
 from gems_dropout.fusion.twins.attending import Attention, attention_of
 from gems_dropout.fusion.twins.guessing import Guesser
-from gems_dropout.fusion.twins.matching import NO_PATTERN
+from gems_dropout.fusion.twins.inventory import Inventory, place_of
 from gems_dropout.fusion.twins.placing import Placement, Placer
 from gems_dropout.fusion.twins.rewriting import Changes, twin_of, twins_code
 from gems_dropout.runtime.private.transformers_private import attention_implementation
@@ -63,10 +64,11 @@ class _Visit:
 
     def twin_maker(self, changes: Changes) -> MakeTwin:
         function, method, attention, callees = self.guesser.function, self.guesser.method, self.attention, self.callees
-        code = twins_code(method, changes)
+        code, file = twins_code(method, changes), method.definition.filename
+        parts = [(part, each, place_of(file, each.dropout)) for part, each in changes.attempted()]
 
         def make_twin(record: Record) -> Callable[..., object]:
-            attempts = [_attempt_for(part, placement, callees, record) for part, placement in changes.attempted()]
+            attempts = [_attempt_for(*each, callees, record) for each in parts]
             attempts += [callees[changes.tail_call].passage(record)] if changes.tail_call else []
             return twin_of(function, code, [*attempts, *attention.attempts(method, record)])
 
@@ -74,13 +76,13 @@ class _Visit:
 
 
 def _attempt_for(
-    part: Window | Branch, placement: Placement, callees: dict[Instruction, _Callee], record: Record
+    part: Window | Branch, placement: Placement, place: str, callees: dict[Instruction, _Callee], record: Record
 ) -> object:
     pattern = placement.pattern
     assert pattern
     if isinstance(part, Branch):
         return Skipper(record, part.attributes)
-    attempt = functools.partial(PreNormAttempt if placement.ahead else Attempt, pattern, record)
+    attempt = functools.partial(PreNormAttempt if placement.ahead else Attempt, pattern, record, place=place)
     if not placement.is_crossing:
         return attempt(has_lead=part is placement.wider)
     callee, with_lead = callees[part.first], attempt(has_lead=True) if pattern.lead else None
@@ -92,7 +94,7 @@ class _Survey:
         self._module, self._context = module, context
         self.fusion = Fusion()
         self.idle_patterns: tuple[str, ...] = ()
-        self.has_dropout = False
+        self.droppings: dict[Instruction, Dropping] = {}
         self._visits: dict[object, _Visit | None] = {}  # None while it lasts
 
     def add(self, function: Any, depth: int = 0, *, is_idle: bool = False) -> None:
@@ -116,8 +118,7 @@ class _Survey:
                 self.add(inspect.unwrap(function), visit.depth + 1, is_idle=is_idle)
                 for call in calls:
                     self._cross(visit, call, self.ending_of(function))
-        for drop in guesser.drops():
-            self.has_dropout = True
+        for drop in (drops := guesser.drops()):
             placer.place_within(drop)
         for call, path, child in guesser.calls_of_children():
             if placer.goes_into_a_sum(call):
@@ -129,9 +130,17 @@ class _Survey:
                 self.idle_patterns += (each.name,)
             else:
                 fusion.patterns += (each.name,)
+        inventory = Inventory(guesser)
+        inventory.add_patterns(
+            drops, placer.placements, {call: each.ending.step for call, each in visit.callees.items()}
+        )
+        inventory.add_the_rest(visit.attention)
+        self.droppings |= {call: each for call, each in inventory.found.items() if not visit.is_idle_at(call)}
+        joined = [each.ending.call for each in visit.callees.values() if not each.dropping]
+        self.droppings = {call: each for call, each in self.droppings.items() if call not in joined}
 
     def _cross(self, caller: _Visit, call: Instruction, ending: Ending | None, keys: Keys | None = None) -> None:
-        if ending and caller.placer.place_after(call, ending.kind, is_item=ending.is_item):
+        if ending and caller.placer.place_after(call, ending.step, is_item=ending.is_item):
             caller.callees[call] = callee = _Callee(ending, keys)
             self.fusion.joined += (callee.dropping,) if callee.dropping else ()
 
@@ -151,9 +160,10 @@ class _Survey:
             if function is not visit.guesser.function:
                 visit = _Visit(Guesser(self._module, function), depth)
             elif found := visit.placer.ending():
-                (placement, kind), changes = found, visit.changes
+                (placement, drop), changes = found, visit.changes
                 make_twin = visit.twin_maker(changes._replace(placements=(*changes.placements, placement)))
-                return Ending(function, make_twin, kind, is_item=placement.window.last.kind is Kind.GROUP)
+                is_item = placement.window.last.kind is Kind.GROUP
+                return Ending(function, make_twin, drop.step, is_item, call=drop.operation.result)
             call = visit.guesser.method.returned
             if (
                 call
@@ -167,10 +177,10 @@ class _Survey:
 
 
 def fuse_methods(module: torch.nn.Module, forward: Any, context: Context) -> Fusion:
-    """Without a reason, the module has no dropout that could be seen."""
     survey = _Survey(module, context)
     survey.add(forward)
     fusion = survey.fusion
     fusion.patterns, fusion.ending = fusion.patterns or survey.idle_patterns, survey.ending_of(type(module).forward)
-    fusion.reason = NO_PATTERN if survey.has_dropout and not fusion.patterns else None
+    last = fusion.ending and fusion.ending.call
+    fusion.droppings = tuple(dataclasses.replace(each, is_last=call is last) for call, each in survey.droppings.items())
     return fusion

@@ -36,6 +36,12 @@ class Placement:
         return self.wider or self.window
 
     @property
+    def dropout(self) -> Instruction:
+        """The call that drops."""
+        assert self.pattern
+        return self.window.first if self.is_crossing else self.window.operations[self.pattern.drop_at].result
+
+    @property
     def name(self) -> str:
         assert self.pattern
         return (PRE_NORM[self.pattern] if self.ahead else self.pattern).name
@@ -131,17 +137,17 @@ class Placer:
         values = [call, *(_first_item(call) or ())[:1]]
         return any(type(link.step) is AddStep for value in values for link in self._guesser.links_after(value)[:1])
 
-    def place_after(self, call: Instruction, kind: type, *, is_item: bool) -> Placement | None:
-        """The rest of a pattern that begins with a step of that kind, at the end of the callee."""
+    def place_after(self, call: Instruction, step: object, *, is_item: bool) -> Placement | None:
+        """The rest of a pattern that begins with that step, at the end of the callee."""
         value, opener = (_first_item(call) or (None, None)) if is_item else (call, None)
         links = self._guesser.links_after(value) if value else []
-        for match in matches([kind(), *[each.step for each in links]], 0):
+        for match in matches([step, *[each.step for each in links]], 0):
             if window := self._window(own := links[: match.stop - 1], first=call, opener=opener):
                 return self._place(match, own, window, is_crossing=True)
         return None
 
-    def ending(self) -> tuple[Placement, type] | None:
-        """If the method returns what a dropout gives, or a tuple that begins with that. And that step's kind."""
+    def ending(self) -> tuple[Placement, Link] | None:
+        """If the method returns what a dropout gives, or a tuple that begins with that. And that dropout."""
         if not (returned := self._method.returned):
             return None
         is_tuple = isinstance(returned.node, ast.Tuple) and returned.operands
@@ -153,7 +159,7 @@ class Placer:
             lead = self._guesser.scale_before(drop)
         elif lead and not (type(lead.step) is LinearStep and lead.step.bias is not None):
             lead = None
-        return Placement(window, wider=self._window([lead, drop], last=returned) if lead else None), type(drop.step)
+        return Placement(window, wider=self._window([lead, drop], last=returned) if lead else None), drop
 
     def find_branches(self) -> bool:
         """For each drop path that has been placed. False if one has none."""

@@ -328,6 +328,16 @@ def run_while_tracing(function: Function) -> Function:
     return function
 
 
+def graphs_compiled() -> int:
+    """By `torch.compile` so far. Asking does not import it."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return counters["stats"]["unique_graphs"] if "stats" in counters else 0
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return bool(vars(module).get("_compiled_call_impl")) or "_orig_mod" in vars(module)[CHILDREN]
+
+
 is_profiling: Callable[[], bool] = _find("_C._autograd._profiler_enabled", lambda: False)
 USES_CXX11_ABI: bool = _find("_C._GLIBCXX_USE_CXX11_ABI", True)
 

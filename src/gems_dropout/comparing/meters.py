@@ -1,0 +1,80 @@
+"""Reads each step's time, peak memory and size, without making the host wait and without touching the model."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from gems_dropout.runtime.private import torch_private
+
+
+class Reading(NamedTuple):
+    milliseconds: float
+    peak_bytes: int  # 0 without a GPU
+    size: int  # the elements of the first tensor that a module got, in each forward pass
+    has_evaluated: bool
+
+
+class Step:
+    def __init__(self, start: Any) -> None:
+        self.start, self.end = start, start  # events on a GPU, and otherwise seconds
+        self.peak_bytes = self.size = 0
+        self.has_evaluated = False
+
+    def reading(self) -> Reading:
+        if isinstance(self.end, float):
+            return Reading((self.end - self.start) * 1e3, 0, self.size, self.has_evaluated)
+        self.end.synchronize()
+        return Reading(self.start.elapsed_time(self.end), self.peak_bytes, self.size, self.has_evaluated)
+
+
+class Meter:
+    """A hook on all modules would stop fusion. So this one waits for a pass's first tensor, and removes itself."""
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Those that the job trains."""
+        self._gpu = next((each.device for each in parameters if each.is_cuda), None)
+        self._step, self._waiting = Step(self._now()), list[Any]()
+        trained = [each for each in parameters if each.requires_grad and each.is_leaf]
+        self._in_backward = [each.register_post_accumulate_grad_hook(self._await_next_pass) for each in trained[-1:]]
+
+    def _now(self) -> Any:
+        if self._gpu is None:
+            return time.perf_counter()
+        return torch.cuda.current_stream(self._gpu).record_event(torch.cuda.Event(enable_timing=True))
+
+    def _note_input(self, module: torch.nn.Module, arguments: tuple) -> None:
+        if tensors := [each for each in arguments if isinstance(each, torch.Tensor)]:
+            self._stop_waiting()
+            self._step.size += tensors[0].numel()
+            self._step.has_evaluated |= not torch.is_grad_enabled()
+
+    def _wait(self) -> None:
+        self._waiting = self._waiting or [register_module_forward_pre_hook(self._note_input)]
+
+    def _stop_waiting(self) -> None:
+        while self._waiting:
+            self._waiting.pop().remove()
+
+    def _await_next_pass(self, parameter: torch.Tensor) -> None:
+        """Only once backward has ended, since a checkpoint calls modules in it."""
+        if torch_private.in_backward():
+            torch_private.after_backward(self._wait)
+
+    def begin_step(self) -> None:
+        self._step = Step(self._step.end)
+        self._wait()
+        if self._gpu is not None:
+            torch.cuda.reset_peak_memory_stats(self._gpu)
+
+    def end_step(self) -> Step:
+        self._step.end = self._now()
+        self._step.peak_bytes = 0 if self._gpu is None else torch.cuda.max_memory_allocated(self._gpu)
+        return self._step
+
+    def close(self) -> None:
+        self._stop_waiting()
+        while self._in_backward:
+            self._in_backward.pop().remove()

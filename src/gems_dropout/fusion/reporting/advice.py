@@ -1,0 +1,31 @@
+"""What a user can do about each kind of obstacle."""
+
+# By a part of the obstacle's words. The first that fits is given.
+_ADVICE = {
+    "fuse() again": "",
+    "even_at_zero": "",
+    "nothing was dropped": "",
+    "out of reach": "It needs nothing, since it saves no mask",
+    "excluded": "Take it out of exclude to fuse it",
+    "has not been called": "Call fuse(model)",
+    "under torch.compile": "Use enable(compiled=True) there, or fuse without compiling",
+    "hooked": "Remove the hook or the wrapper, or put it on the parent",
+    "dropped samples": "Give the branch modules of its own that treat each sample alone",
+    "no pattern fits": "Let its result go straight to a residual sum, or take it from an activation",
+    "in place": "Set inplace=False",
+    "variant of LoRA": "Plain LoRA would be fused",
+    "adapter": "One active, unmerged adapter would be fused",
+    "is missing, as at the prompt": "Define its class in a file or a notebook's cell",
+    "was written for": "A newer gems_dropout may know that release",
+    "replaced": "Undo the replacement to fuse it",
+    "stock is quicker": "It needs nothing",
+    "mode or transform": "Call it on plain tensors, outside any mode",
+    "could run other code": "Read that operand into a variable first",
+    "compiled or loaded": "Run `gems-dropout check`",
+}
+_OTHERWISE = "Use enable() to have its dropout served all the same"
+
+
+def explained(place: str | None, obstacle: str) -> str:
+    advice = next((each for words, each in _ADVICE.items() if words in obstacle), _OTHERWISE)
+    return f"{place}: " * bool(place) + obstacle + f". {advice}" * bool(advice)

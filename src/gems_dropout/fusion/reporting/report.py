@@ -1,0 +1,77 @@
+"""`fusion_report`, and its table."""
+
+import collections
+import functools
+import glob
+import re
+from collections.abc import Sequence
+
+import torch
+
+from gems_dropout.fusion.excluding import ROOT
+from gems_dropout.fusion.installing import check_model
+from gems_dropout.fusion.reporting.sites import Route, Site, added, record_for, site_of
+from gems_dropout.runtime.wording import counted, table
+
+MAX_IDLE_NAMES = 4
+
+_NUMBERS = re.compile(r"(\d+)")
+
+
+def _shared_name(names: Sequence[str]) -> str:
+    """With a star for each number in which they differ."""
+    if len(names) == 1:
+        return names[0] or ROOT
+    columns = zip(*map(_NUMBERS.split, names), strict=True)
+    return "".join(glob.escape(column[0]) if len(set(column)) == 1 else "*" for column in columns)
+
+
+def _alike(sites: Sequence[Site]) -> list[tuple[str, list[Site]]]:
+    """Those that differ only in the numbers in their names and in their counts, by the name that they share."""
+    groups = collections.defaultdict(list)
+    for site in sites:
+        is_idle = site.route == Route.IDLE
+        groups[tuple(_NUMBERS.split(site.name)[::2]), is_idle or (site.pattern, site.reason, site.route)].append(site)
+    return [(_shared_name([site.name for site in group]), group) for group in groups.values()]
+
+
+def _idle_line(sites: Sequence[Site]) -> str:
+    names = [name for name, _ in _alike(sites)]
+    listed = ", ".join(names[:MAX_IDLE_NAMES]) + f" and {len(names) - MAX_IDLE_NAMES} more" * (
+        len(names) > MAX_IDLE_NAMES
+    )
+    option = ". fuse(model, even_at_zero=True) fuses LoRA layers anyway"
+    has_option = any("even_at_zero" in (site.reason or "") for site in sites)
+    return f"{counted(len(sites), 'site')} dropped nothing, as at p = 0: {listed}" + option * has_option
+
+
+class Report(list[Site]):
+    def totals(self, *, is_served: bool | None = None) -> str:
+        """`is_served` says whether the backend served what is not fused, if that is known."""
+        counts = collections.Counter(Route(site.route) for site in self)
+        fused, backend, stock = (counts[each] for each in (Route.FUSED, Route.BACKEND, Route.STOCK))
+        if is_served is None:
+            return f"{counted(fused, 'dropout site')} fused, {backend} left to the backend, {stock} to stock"
+        served = backend * is_served
+        return f"{counted(fused, 'dropout site')} fused, {served} served, {stock + backend - served} left to stock"
+
+    def rows(self) -> str:
+        rows = []
+        for name, group in _alike([site for site in self if site.route != Route.IDLE]):
+            all_of = functools.reduce(added, group)
+            calls = all_of.fused_calls, all_of.unfused_calls, all_of.eval_calls
+            rows.append((name, all_of.pattern or "not fused", *calls, len(group), all_of.reason or ""))
+        lines = [table(("module", "pattern", "fused", "unfused", "eval", "sites", "why not"), rows)] if rows else []
+        idle = [site for site in self if site.route == Route.IDLE]
+        return "\n".join([*lines, _idle_line(idle)] if idle else lines)
+
+    def __str__(self) -> str:
+        return f"{self.totals()}\n{self.rows()}" if self else "(no module holds a dropout)"
+
+    __repr__ = __str__
+
+
+def fusion_report(model: torch.nn.Module) -> Sequence[Site]:
+    """What is fused, what is not and why, and how often each module ran fused. `print` shows it as a table."""
+    check_model(model)
+    return Report(filter(None, [site_of(name, record_for(module)) for name, module in model.named_modules()]))

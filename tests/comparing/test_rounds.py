@@ -1,0 +1,157 @@
+"""Comparing switches between stock and us while training goes on, and leaves all as it found it."""
+
+import collections
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gems_dropout
+from fusing import seeded, sites
+from gems_dropout.comparing import meters
+from gems_dropout.comparing.optimizers import JobComparison
+from gems_dropout.comparing.rounds import STEPS, Rounds
+from gems_dropout.fusion.pausing import fusion_paused
+from gems_dropout.runtime.private import torch_private
+from helpers import ON_GPU, rng_state, values
+
+pytestmark = pytest.mark.once
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Dropout(0.2))
+
+
+class Trainer:
+    def __init__(self, model):
+        self.model, self.optimizer, self.ways = model, torch.optim.SGD(model.parameters(), lr=0.01), []
+
+    def backward(self, rows=2):
+        output = self.model(values(rows, 8))
+        self.ways.append(("Gems" in output.grad_fn.name(), bool(gems_dropout.all_registered_keys())))
+        output.square().sum().backward()
+
+    def __call__(self):
+        self.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def test_compare_takes_turns_and_leaves_the_switch_and_the_model_as_they_were():
+    step = Trainer(model := seeded(mlp))
+    result = gems_dropout.compare(model, step)
+    assert collections.Counter(step.ways) == {(True, True): 48, (False, False): 43} and STEPS < 100
+    assert result.stock_ms > 0 and result.ours_ms > 0 and bool(result.ours_peak_bytes) == ON_GPU
+    assert not gems_dropout.all_registered_keys() and "has not been called" in sites(model)[""].reason
+    assert not model[0].bias._post_accumulate_grad_hooks and not nn.modules.module._global_forward_pre_hooks
+
+
+def test_a_fused_model_keeps_its_own_fusion_also_if_the_step_raises(backend):
+    def failing():
+        step()
+        assert len(step.ways) < 10
+
+    step = Trainer(model := gems_dropout.fuse(seeded(mlp)))
+    step()
+    with pytest.raises(AssertionError):
+        gems_dropout.compare(model, failing, exclude=["2"])
+    step()
+    assert step.ways[-2:] == [(False, False), (True, True)] and sites(model)[""].fused_calls == 2
+
+
+@pytest.mark.gpu
+def test_the_steps_train_as_they_would_have():
+    def outcome(run):
+        step = Trainer(seeded(mlp))
+        run(step)
+        return [*step.model.parameters()], rng_state()
+
+    plain = outcome(lambda step: [step() for _ in range(STEPS)])
+    torch.testing.assert_close(outcome(lambda step: gems_dropout.compare(step.model, step)), plain)
+
+
+def test_bad_arguments_are_named_before_any_step():
+    step = Trainer(model := seeded(mlp))
+    for arguments, settings, message in [
+        ((step, step), {}, "must be a torch.nn.Module"),
+        ((model, None), {}, "step must be a function"),
+        ((model, step), {"exclud": ["0"]}, "exclud"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            gems_dropout.compare(*arguments, **settings)
+    assert not step.ways and not gems_dropout.all_registered_keys()
+
+
+def test_a_compiled_step_is_said_to_be_so(compiler):
+    model = seeded(mlp)
+    compiled = compiler(lambda: model(values(2, 8)), backend="eager")
+    assert "torch.compile" in gems_dropout.compare(model, compiled).verdict
+    assert "torch.compile" in str(gems_dropout.compare(compiler(model), lambda: 1 / 0))
+
+
+@pytest.mark.parametrize("is_paused_in_forward", [False, True])
+def test_a_switch_between_a_checkpoints_passes_does_no_harm(is_paused_in_forward):
+    model = gems_dropout.fuse(seeded(mlp))
+    forward = lambda: checkpoint(lambda x: model(x).sin(), values(2, 8), use_reentrant=False).sum()  # noqa: E731
+    torch.manual_seed(0)
+    with fusion_paused() if is_paused_in_forward else torch.enable_grad():
+        expected = torch.autograd.grad(forward(), model[0].weight)
+        torch.manual_seed(0)
+        loss = forward()
+    with torch.enable_grad() if is_paused_in_forward else fusion_paused():
+        torch.testing.assert_close(torch.autograd.grad(loss, model[0].weight), expected)
+
+
+@pytest.fixture
+def in_a_job(monkeypatch, backend):
+    """The comparison, and the results that it announces."""
+    for kind in ("pre", "post"):
+        monkeypatch.setitem(
+            torch.optim.Optimizer.add_param_group.__globals__,
+            f"_global_optimizer_{kind}_hooks",
+            collections.OrderedDict(),
+        )
+    monkeypatch.setattr(torch_private, "graphs_compiled", lambda: 0)  # Other tests have compiled.
+    results, rounds = [], Rounds("ours")
+    yield JobComparison(rounds, results.append), results
+    rounds.close()
+
+
+class Nesting(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+
+def test_accumulation_several_optimizers_varying_lengths_and_evaluation(in_a_job, monkeypatch):
+    """On a clock by which a row takes stock 1 ms and us 0.8, and an evaluation a second."""
+    (comparison, results), now = in_a_job, [0.0]
+    monkeypatch.setattr(meters.Meter, "_now", lambda meter: now[0])
+    step = Trainer(model := gems_dropout.fuse(seeded(mlp)))
+    other = Nesting(copy.deepcopy(model).parameters(), lr=0.1)
+    for number in range(STEPS + 1):
+        for rows in (1 + number * 7 % 5, 1 + number % 3):
+            step.backward(rows)
+            now[0] += rows * (0.0008 if all(step.ways[-1]) else 0.001)
+        step.optimizer.step()
+        other.step()
+        if number % 4 == 1:
+            with torch.no_grad():
+                model(values(9, 8))
+            now[0] += 1
+        assert len(results) == (number >= STEPS - 1)
+    assert results[0].verdict.startswith("A step takes 20% less time") and results[0].noise < 1e-6
+    assert set(step.ways) == {(True, True), (False, False)} and all(step.ways[-1]) and not comparison.why_unfinished()
+
+
+def test_a_job_that_is_short_or_compiled_gets_a_line(in_a_job, monkeypatch):
+    (comparison, results), step = in_a_job, Trainer(seeded(mlp))
+    assert "no optimizer" in comparison.why_unfinished()
+    for _ in range(9):
+        step()
+    assert "too short to compare: it took 9 optimizer steps" in comparison.why_unfinished()
+    monkeypatch.setattr(torch_private, "graphs_compiled", lambda: 1)
+    assert "torch.compile" in comparison.why_unfinished()
+    step()
+    assert "torch.compile" in results[0].verdict and gems_dropout.all_registered_keys()
