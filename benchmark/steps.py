@@ -28,7 +28,7 @@ LOSS_TOLERANCE = 2**-7  # two steps of bf16
 TURN_SECONDS = 0.15
 TURNS = 12
 SKIPPING_WARM_UP, SKIPPING_PEAK_STEPS = 30, 10  # Each number of kept samples has a first call, and a peak of its own.
-LONG_STEP_TURNS = 6  # A step that fills half a turn waits for the GPU, and varies little.
+LONG_STEP_TURNS = 4  # A step that fills half a turn waits for the GPU, and varies little.
 
 
 class Trainer:

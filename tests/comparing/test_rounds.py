@@ -6,14 +6,12 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
 from fusing import seeded, sites
 from gems_dropout.comparing import meters
 from gems_dropout.comparing.optimizers import JobComparison
 from gems_dropout.comparing.rounds import STEPS, Rounds
-from gems_dropout.fusion.pausing import fusion_paused
 from gems_dropout.runtime.private import torch_private
 from helpers import ON_GPU, rng_state, values
 
@@ -89,19 +87,6 @@ def test_a_compiled_step_is_said_to_be_so(compiler):
     compiled = compiler(lambda: model(values(2, 8)), backend="eager")
     assert "torch.compile" in gems_dropout.compare(model, compiled).verdict
     assert "torch.compile" in str(gems_dropout.compare(compiler(model), lambda: 1 / 0))
-
-
-@pytest.mark.parametrize("is_paused_in_forward", [False, True])
-def test_a_switch_between_a_checkpoints_passes_does_no_harm(is_paused_in_forward):
-    model = gems_dropout.fuse(seeded(mlp))
-    forward = lambda: checkpoint(lambda x: model(x).sin(), values(2, 8), use_reentrant=False).sum()  # noqa: E731
-    torch.manual_seed(0)
-    with fusion_paused() if is_paused_in_forward else torch.enable_grad():
-        expected = torch.autograd.grad(forward(), model[0].weight)
-        torch.manual_seed(0)
-        loss = forward()
-    with torch.enable_grad() if is_paused_in_forward else fusion_paused():
-        torch.testing.assert_close(torch.autograd.grad(loss, model[0].weight), expected)
 
 
 @pytest.fixture

@@ -70,6 +70,7 @@ SPELLINGS = {
             w = self.drop(w)
         return self.same((w @ v).relu())
     """,
+    "a test that reads nothing": f"s = s * 2\nif torch.jit.is_scripting():\n    s = s * 3\n{END}",
     "weights": "w = self.drop(s.softmax(-1))\nreturn w @ v, w",
     "undropped weights": "w = (s + self.bias).softmax(-1)\nreturn self.drop(w) @ v, w",
     "viewed weights": "w = self.drop(s.softmax(-1))\nseen = w.view(-1, *w.shape[2:])\nreturn w @ v, seen",

@@ -11,8 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
 from fusing import assert_close_to, assert_faithful, module_from, patterns_run, seeded, sites, step, vision_library
+from gems_dropout.runtime.replayers import loaded_plan
+from gems_dropout.runtime.targets import target
 from helpers import DEVICE, assert_same, captured, leaf, replays, values
-from stochastic_depth import LIBRARIES, WIDTH, Parts, Plain, PostNorm, PreNorm, Scaled, timms
+from stochastic_depth import LIBRARIES, WIDTH, Parts, Plain, PostNorm, PreNorm, Residual, Scaled, timms
 
 every_library = pytest.mark.parametrize("library", LIBRARIES)
 PATTERNS = {Plain: "", Scaled: "", PostNorm: ", norm", PreNorm: ", norm"}
@@ -205,3 +207,34 @@ def test_a_replaced_draw_runs(monkeypatch, launches, library):
 
 def test_a_drop_path_without_a_residual_is_reported():
     assert "no pattern fits" in sites(gems_dropout.fuse(nn.Sequential(timms(0.1), nn.Tanh())))[""].reason
+
+
+@pytest.mark.parametrize("make", [Scaled, PreNorm])
+def test_under_transforms_the_librarys_code_runs(launches, make):
+    def transformed(model):
+        torch.manual_seed(0)
+        mapped = torch.vmap(model, randomness="different")(*pair(2, 4, 5, WIDTH))
+        return mapped, *torch.func.jvp(model, tuple(pair()), tuple(pair()))
+
+    assert_same(transformed(gems_dropout.fuse(seeded(make), skip_dropped=True)), transformed(seeded(make)))
+    assert not launches
+
+
+@pytest.mark.filterwarnings("ignore:gems_dropout. a kernel could not")
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("direction", ["_kernel", "_backward_kernel"])
+def test_a_kernel_that_cannot_be_loaded_changes_no_result(monkeypatch, direction, skips):
+    def load(launch, device, load=target.load):
+        if launch.kernel.fn.__name__ == f"drop_path_add{direction}":
+            failures.append(launch)
+            raise RuntimeError("planted")
+        return load(launch, device)
+
+    model, failures = seeded(Residual), []
+    monkeypatch.setattr(target, "load", load)
+    for name in ("failed_variants", "_warned_of"):
+        monkeypatch.setattr(loaded_plan, name, set())
+    fused, expected = gems_dropout.fuse(copy.deepcopy(model), skip_dropped=skips), step(model, pair()[0])
+    for _ in range(3):
+        assert_close_to(step(fused, pair()[0]), expected)
+    assert failures

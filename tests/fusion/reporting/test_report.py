@@ -179,3 +179,11 @@ def test_stats_print_as_a_table_without_rows_of_zeros(backend):
         "3 calls had nothing to draw, as in eval or at p = 0",
     ]
     assert isinstance(found, dict) and found["alpha_dropout"] == gems_dropout.OpStats()
+
+
+def test_a_forward_without_source_still_has_a_row_for_its_children():
+    namespace = {"nn": nn}
+    exec("class Typed(nn.Sequential):\n def forward(self, x): return self[1](self[0](x))", namespace)
+    for child in (nn.Dropout(), nn.Dropout2d()):
+        (site,) = sites(gems_dropout.fuse(namespace["Typed"](nn.Tanh(), child))).values()
+        assert site.reason.startswith("its child 1: the source of Typed.forward is missing") and site.route == "backend"

@@ -78,6 +78,7 @@ NOT_ALONE = {
     "a choice by the batch size": (lambda m, x: x * (m.conv.bias if len(x) < 8 else m.other)[0], "number of samples"),
     "a fixed batch size": (lambda m, x: x.view(8, 8, WIDTH), "number of samples"),
     "dropout": (lambda m, x: F.dropout(x), "random numbers"),
+    "noise": (lambda m, x: x * torch.rand_like(x), "random numbers"),
     "Python's generator": (lambda m, x: x.flip(0) if random.random() > 2 else x, "random numbers"),
     "NumPy's generator": (lambda m, x: x.flip(0) if np.random.rand() > 2 else x, "random numbers"),
     "a value": (lambda m, x: x if m.other.sum() > 0 else -x, "goes by the values"),
@@ -91,7 +92,7 @@ NOT_ALONE = {
     "memory for a kernel": (lambda m, x: x.new_empty(WIDTH).zero_() + x, "an empty tensor"),
     "a backward of its own": (lambda m, x: Centring.apply(x).mul_(2), "backward of its own"),
     "a subclass": (lambda m, x: x * TABLE.as_subclass(Subclass), "not plain"),
-    "an op of a library": (lambda m, x: gems_dropout.functional.dropout(x, key=1), "cannot be told what becomes"),
+    "an op of a library": (lambda m, x: x * torch.ops.prims.neg(TABLE), "cannot be told what becomes"),
     "a sparse tensor": (lambda m, x: x * TABLE.to_sparse().to_dense(), "cannot be followed"),
 }
 

@@ -16,7 +16,7 @@ from fusing import seeded, sites, step
 from gems_dropout.fusion.reporting.sites import Site
 from gems_dropout.fusion.skipping import skipper, subsets
 from gems_dropout.runtime.declining import Declined
-from helpers import DEVICE, assert_same, leaf, rng_state, values
+from helpers import DEVICE, assert_same, leaf, reasons, rng_state, served, values
 from stochastic_depth import LIBRARIES, WIDTH, Does, Parts, Residual
 
 INPUT = values(12, 5, WIDTH)
@@ -166,7 +166,7 @@ class Nested(Parts):
 
 @pytest.mark.parametrize(("make", "branches"), [(Inline, 1), (Twice, 2), (FromAnother, 1), (Nested, 2)])
 def test_a_branch_is_any_stretch_of_code_that_makes_the_dropped_tensor(monkeypatch, make, branches):
-    models, sizes, of = twins(make), [], subsets.Subset.of
+    models, sizes, of = twins(lambda: make(p=0.6)), [], subsets.Subset.of
     monkeypatch.setattr(subsets.Subset, "of", lambda *given: sizes.append(given[0].sum()) or of(*given))
     assert_alike(models)
     assert len(sizes) == 2 * branches and reason(models[0]) is None
@@ -227,6 +227,13 @@ def test_what_was_shown_lasts_only_while_the_modules_stay_as_they_are(change, ca
     assert_alike(models)
     assert SIZES[-1] == 12 and cause in reason(models[0])
     assert_same(*[[*each.buffers()][-1] for each in models])
+
+
+@pytest.mark.parametrize("kind", [nn.Dropout, nn.TransformerEncoderLayer])
+def test_a_dropout_in_a_branch_is_served_in_the_observed_call_too(backend, kind):
+    models = twins(lambda: Residual(kind() if kind is nn.Dropout else kind(WIDTH, 2, 8, batch_first=True)))
+    assert_alike(models, [0])
+    assert "random numbers" in reason(models[0]) and served() and not reasons()
 
 
 def in_a_checkpoint(reentrant):

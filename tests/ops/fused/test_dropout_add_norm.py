@@ -8,6 +8,9 @@ import reference
 from accuracy import assert_accurate, results_of
 from contracts import assert_refused
 from gems_dropout.functional import dropout_add_norm
+from gems_dropout.fusion.patterns.norm import DROP_PATH_NORM
+from gems_dropout.fusion.patterns.pattern import Around
+from gems_dropout.fusion.steps import AddStep, DropPathStep, NormStep
 from helpers import DEVICE, DTYPES, arrangements, assert_same, saved_by, shapes, values, with_gradient
 
 pytestmark = pytest.mark.dropout_add_norm
@@ -202,3 +205,29 @@ def test_double_backward_reaches_every_operand(norm):
 def test_a_mismatch_is_named(options, message):
     given = {"residual": None, "weight": values(8)} | options()
     assert_refused((ValueError, TypeError), message, lambda x: dropout_add_norm(x, **given), values(4, 8))
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize("is_twice", [False, True], ids=["kernel", "second derivative"])
+def test_fuse_can_scale_the_inputs_columns(launches, is_trained, is_twice):
+    def fused(input, residual, weight, scale):
+        steps = DropPathStep(0.5, True, "bernoulli"), AddStep(residual), NormStep(True, (24,), weight, None, 1e-5)
+        return DROP_PATH_NORM.run(input, Around(watch=None, scale=scale), *steps)
+
+    def plain(input, residual, weight, scale):
+        noise = input.new_empty(6, 1, 1).bernoulli_(0.5)
+        return torch.nn.functional.layer_norm(input * scale * noise * 2 + residual, (24,), weight)
+
+    def outcome(function):
+        torch.manual_seed(0)
+        output, leaves = function(*tensors), tensors[: 3 + is_trained]
+        grads = torch.autograd.grad(output.sin().sum(), leaves, create_graph=is_twice)
+        return output, torch.autograd.grad(sum(each.square().sum() for each in grads), leaves) if is_twice else grads
+
+    shapes = (6, 5, 24), (6, 5, 24), (24,), (24,)
+    tensors = [
+        values(*shape, dtype=torch.float64, seed=at).requires_grad_(at < 3 + is_trained)
+        for at, shape in enumerate(shapes)
+    ]
+    torch.testing.assert_close(outcome(fused), outcome(plain))
+    assert "dropout_add_norm_backward_kernel" in launches

@@ -14,6 +14,7 @@ from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.private import torch_private
 
 DRAWS = "it draws random numbers"
+_PLACES_OF_P = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}  # among the arguments
 _SIZES = frozenset({"size", "stride", "N"})  # The shapes of the results say the same, for any number of samples.
 # What a function may tell of a tensor with samples, unless it gives tensors.
 _DESCRIPTIONS = {
@@ -33,6 +34,14 @@ def _memory(tensor: Tensor) -> int:
 def _hosts_generators() -> tuple:
     _, words, *rest = np.random.get_state()
     return random.getstate(), np.asarray(words).tobytes(), *rest
+
+
+def _check_dropout(function: Any, arguments: Sequence[object], keywords: dict[str, object]) -> None:
+    name = getattr(function, "__name__", "")
+    if (at := 1 if "dropout" in name else _PLACES_OF_P.get(name)) is not None:
+        p = next((keywords[each] for each in ("p", "dropout_p") if each in keywords), arguments[at:] and arguments[at])
+        if p and keywords.get("training", True):
+            raise Declined(DRAWS)
 
 
 @contextlib.contextmanager
@@ -131,10 +140,13 @@ class Observation:
             except Exception as error:  # No rule was written for such a call, which must not end the run.
                 self.objection = f"one of its calls cannot be followed: {error!r}"
 
-    def _on_op(self, op: Any, /, *arguments: object, **keywords: object) -> object:
-        self._object(self._check_op, op, named := torch_private.named_arguments(op, arguments, keywords))
+    def _end_rehearsal_if_objected(self) -> None:
         if self.objection and self._is_rehearsal:
             raise Declined(self.objection)
+
+    def _on_op(self, op: Any, /, *arguments: object, **keywords: object) -> object:
+        self._object(self._check_op, op, named := torch_private.named_arguments(op, arguments, keywords))
+        self._end_rehearsal_if_objected()
         result = op(*arguments, **keywords)
         self._object(self._follow, op, named, _tensors_in(result))
         return result
@@ -156,7 +168,11 @@ class Observation:
     def _on_function(self, function: Any, /, *arguments: object, **keywords: object) -> object:
         operands = [tensor for each in (*arguments, *keywords.values()) for tensor in _tensors_in(each)]
         self._object(self._check_history, operands)
-        result = function(*arguments, **keywords)
+        self._object(_check_dropout, function, arguments, keywords)
+        self._end_rehearsal_if_objected()
+        # Under a mode the backend would hand a dropout back.
+        with torch_private.dispatch_modes_removed() if self.objection else contextlib.nullcontext():
+            result = function(*arguments, **keywords)
         self._object(self._check_function, function, operands, result)
         return result
 

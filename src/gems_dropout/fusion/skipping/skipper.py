@@ -1,12 +1,7 @@
-"""Runs one branch of stochastic depth on the samples that will be kept, once that is known to change nothing.
-
-The first call in each state runs whole, under observation. Each new number of samples is then rehearsed, and must do
-the very same for each sample.
-"""
+"""Runs one branch of stochastic depth on the samples that will be kept, once that is known to change nothing."""
 
 import dataclasses
-import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +14,8 @@ from gems_dropout.fusion.guards.journals import decided_in_forward
 from gems_dropout.fusion.guards.objections import objection_to
 from gems_dropout.fusion.patterns.drop_path import DROP_PATH, joined
 from gems_dropout.fusion.records import NOT_DROPPING, Record
-from gems_dropout.fusion.skipping.observing import Observation, casts_uncached
+from gems_dropout.fusion.skipping.observing import casts_uncached
+from gems_dropout.fusion.skipping.proofs import Attributes, Function, Proof, batched_places, observed, rehearse
 from gems_dropout.fusion.skipping.states import State
 from gems_dropout.fusion.skipping.subsets import LEAST_SIZE, Subset
 from gems_dropout.fusion.steps import AddStep, IdentityStep, ScaleStep
@@ -35,11 +31,7 @@ NO_BRANCH = "its branch is not a stretch of its own code that makes only what is
 
 _NONE_DROPPED = Declined("no sample is dropped")
 _NO_SAMPLES = Declined("no input has the samples along its first dimension")
-_GOES_BY_SIZE = "its code goes by the number of samples"
 _CHANGED = Declined("it did something new in its last call")
-
-Function = Callable[..., Any]
-Attributes = Collection[str] | None
 
 
 @dataclasses.dataclass(slots=True)
@@ -50,23 +42,11 @@ class Whole:
 
 
 @dataclasses.dataclass
-class _Proof:
-    """What is known of the branch in one state."""
-
-    objection: str | None = None
-    trace: list | None = None  # None until it has been observed
-    batched: Sequence[int] = ()  # the places of its inputs that have samples
-    dtype: torch.dtype = torch.float32  # of its result
-    sizes: set[int] = dataclasses.field(default_factory=set)  # that have been rehearsed
-    nodes: int | None = None  # that a run adds to autograd's graph
-
-
-@dataclasses.dataclass
 class _Skipping:
     """The verdict for one call, which a checkpoint keeps for its recomputation."""
 
     key: tuple
-    proof: _Proof
+    proof: Proof
     draw: NextDraw
     subset: Subset
     is_void: bool | None = None  # whether its run was thrown away, once that is known
@@ -74,25 +54,6 @@ class _Skipping:
 
 class _Observing(NamedTuple):
     key: tuple
-
-
-def _batched(inputs: Sequence[object], residual: Tensor) -> list[int]:
-    """The places of those that may have a part for each sample."""
-    tensors = [(at, each) for at, each in enumerate(inputs) if isinstance(each, Tensor)]
-    plain = [
-        (at, each) for at, each in tensors if torch_private.is_plain_tensor(each) and each.device == residual.device
-    ]
-    return [at for at, each in plain if each.shape[:1] == residual.shape[:1]]
-
-
-def _subset_of(inputs: Sequence[Any], batched: Sequence[int], residual: Tensor, subset: Subset) -> tuple[list, Tensor]:
-    """And the residual that goes with them."""
-    taken, parts, whole = [*inputs], dict[int, Tensor](), residual
-    for at in batched:
-        if (key := id(each := inputs[at])) not in parts:
-            whole, parts[key] = subset.split(each) if each is residual else (whole, subset.of_tensor(each))
-        taken[at] = parts[key]
-    return taken, whole
 
 
 def _objection_to(steps: Sequence, inputs: Sequence[object]) -> Declined | None:
@@ -106,19 +67,16 @@ def _objection_to(steps: Sequence, inputs: Sequence[object]) -> Declined | None:
         return NOT_PLAIN
     if is_capturing(residual.device):
         return Declined("a graph is being captured")
-    shape = residual.shape
-    return (
-        Declined(f"it has fewer than {LEAST_SIZE} samples")
-        if len(shape) < 2 or shape[0] < LEAST_SIZE or 0 in shape
-        else None
-    )
+    if len(shape := residual.shape) < 2 or shape[0] < LEAST_SIZE or 0 in shape:
+        return Declined(f"it has fewer than {LEAST_SIZE} samples")
+    return None
 
 
 def _scale_of(lead: Sequence[object]) -> Tensor | None:
     return next((factor_of(each) for each in lead if type(each) is ScaleStep), None)
 
 
-def _skipping(key: tuple, proof: _Proof, steps: Sequence) -> _Skipping | Declined:
+def _skipping(key: tuple, proof: Proof, steps: Sequence) -> _Skipping | Declined:
     *lead, drop, add = steps
     device, batch = add.residual.device, add.residual.shape[0]
     try:
@@ -134,40 +92,10 @@ def _skipping(key: tuple, proof: _Proof, steps: Sequence) -> _Skipping | Decline
     return _NONE_DROPPED if is_kept.all() else _Skipping(key, proof, draw, Subset.of(is_kept, device))
 
 
-def _observed(
-    branch: Function, inputs: Sequence[Any], residual: Tensor, attributes: Attributes
-) -> tuple[object, _Proof]:
-    """The branch's result for all samples."""
-    before, batched = State(inputs, attributes), _batched(inputs, residual)
-    observation = Observation(inputs, batched, known := before.tensors)
-    result, objection, after = observation.run(branch), observation.objection, State(inputs, attributes)
-    if after.key != before.key or any(map(operator.is_not, after.tensors, known)):
-        objection = "it changes the attributes of a module"
-    elif not objection and result.shape != residual.shape:
-        objection = "its residual does not have the shape of its result"
-    return result, _Proof(objection) if objection else _Proof(None, observation.trace, batched, result.dtype)
-
-
-def _rehearse(branch: Function, inputs: Sequence[Any], residual: Tensor, skipping: _Skipping, state: State) -> None:
-    proof = skipping.proof
-    # Its graph is thrown away, so a checkpoint must not hear of it.
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
-        taken, _ = _subset_of(inputs, proof.batched, residual, skipping.subset)
-        rehearsal = Observation(taken, proof.batched, state.tensors, is_rehearsal=True)
-        try:
-            rehearsal.run(branch)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:
-            rehearsal.objection = rehearsal.objection or _GOES_BY_SIZE
-    proof.objection = rehearsal.objection or (None if rehearsal.trace == proof.trace else _GOES_BY_SIZE)
-    proof.sizes.add(len(skipping.subset.taken))
-
-
 def _skipped(branch: Function, steps: Sequence, inputs: Sequence[Any], verdict: _Skipping) -> Tensor | Declined:
     """A global variable, say, may have changed what the branch does. Then its run is void."""
     (*lead, drop, add), proof, subset = steps, verdict.proof, verdict.subset
-    taken, residual = _subset_of(inputs, proof.batched, add.residual, subset)
+    taken, residual = subset.of_inputs(inputs, proof.batched, add.residual)
     nodes = torch_private.nodes_made()
     with casts_uncached():
         result = branch(*taken)
@@ -187,7 +115,7 @@ class Skipper:
 
     def __init__(self, record: Record, attributes: Attributes) -> None:
         self._record, self._attributes = record, attributes
-        self._proofs: dict[tuple, _Proof] = {}  # the oldest first
+        self._proofs: dict[tuple, Proof] = {}  # the oldest first
         self._new_states = 0  # in a row
 
     def run(self, branch: Function, steps: Sequence, inputs: Sequence[Any]) -> Tensor | Whole | Declined:
@@ -210,7 +138,7 @@ class Skipper:
         is_recomputing: bool = False,
     ) -> Tensor | Whole | Declined:
         if isinstance(verdict, _Observing):
-            result, proof = _observed(branch, inputs, steps[-1].residual, self._attributes)
+            result, proof = observed(branch, inputs, steps[-1].residual, self._attributes)
             if not is_recomputing:
                 self._remember(verdict.key, proof)
                 self._record.note_whole(id(self), Declined(proof.objection) if proof.objection else None)
@@ -227,7 +155,7 @@ class Skipper:
         if isinstance(outcome, Declined):
             verdict.draw.take_back()
             verdict.is_void = True
-            self._remember(verdict.key, _Proof(None if outcome is _CHANGED else outcome.reason))
+            self._remember(verdict.key, Proof(None if outcome is _CHANGED else outcome.reason))
             return self.decline(outcome)
         self._record.note(None)
         self._record.note_whole(id(self), None)
@@ -242,7 +170,7 @@ class Skipper:
         """For the branch's norm, which an earlier kernel could take for all samples."""
         return norm if id(self) in self._record.why_whole else withheld("its branch skips samples", norm)
 
-    def _remember(self, key: tuple, proof: _Proof) -> None:
+    def _remember(self, key: tuple, proof: Proof) -> None:
         proofs = [*self._proofs.items()][1 - MAX_STATES :]
         self._proofs = dict([*proofs, (key, proof)])  # Another thread may be reading the old ones.
 
@@ -255,11 +183,11 @@ class Skipper:
         proof = self._proofs.get(key := (state.key, residual.shape))
         self._new_states = 0 if proof else self._new_states + 1
         if self._new_states > MAX_STATES:  # Observing would slow every call.
-            self._remember(key, _Proof())
+            self._remember(key, Proof())
             return Declined("its shapes or its modules' attributes are new in each call")
         if proof is None or not (proof.trace or proof.objection):
-            return _Observing(key) if _batched(inputs, residual) else _NO_SAMPLES
+            return _Observing(key) if batched_places(inputs, residual) else _NO_SAMPLES
         skipping = Declined(proof.objection) if proof.objection else _skipping(key, proof, steps)
         if isinstance(skipping, _Skipping) and len(skipping.subset.taken) not in proof.sizes:
-            _rehearse(branch, inputs, residual, skipping, state)
+            rehearse(branch, inputs, skipping.subset, proof, state)
         return Declined(proof.objection) if proof.objection else skipping

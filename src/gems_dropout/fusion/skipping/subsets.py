@@ -1,5 +1,6 @@
 """Takes the kept samples out of a batch, and gives their gradient back to it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,9 +46,14 @@ class Subset(NamedTuple):
         order = memory_order(tensor.stride())
         return tensor.permute(order).index_select(order.index(0), self.taken).movedim([*range(len(order))], order)
 
-    def split(self, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The residual and its subset, whose two gradients one kernel adds."""
-        return _split(residual, self)
+    def of_inputs(self, inputs: Sequence[Any], batched: Sequence[int], residual: Any) -> tuple[list, Tensor]:
+        """And the residual that goes with them. If that is an input, one kernel will add its two gradients."""
+        taken, parts, whole = [*inputs], dict[int, Tensor](), residual
+        for at in batched:
+            if (key := id(each := inputs[at])) not in parts:
+                whole, parts[key] = _split(each, self) if each is residual else (whole, self.of_tensor(each))
+            taken[at] = parts[key]
+        return taken, whole
 
 
 class _Split(torch.autograd.Function):

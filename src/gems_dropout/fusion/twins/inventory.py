@@ -1,6 +1,7 @@
 """Lists all that drops in one method, fused or not, for the report."""
 
 import ast
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -87,10 +88,8 @@ class Inventory:
         name, node = ast.unparse(call.written.func).lower(), call.written
         if not any(each in name for each in ("attention", "attn", "sdpa")):
             return None
-        given = [(ast.unparse(each), each) for each in node.args] + [
-            (each.arg or "", each.value) for each in node.keywords
-        ]
-        rates = [value for text, value in given if "drop" in text]
+        rates = [each for each in node.args if not isinstance(each, ast.Call) and "drop" in ast.unparse(each)]
+        rates += [each.value for each in node.keywords if "drop" in (each.arg or "")]
         is_written_out = attention.is_expected and call in attention.detours
         obstacle = None if is_written_out else INSIDE_ATTENTION
         return Dropping(self._place(call), obstacle, self._is_off(rates), is_written_out) if rates else None
@@ -104,5 +103,7 @@ class Inventory:
                 self.found[call] = dropping_of_other(self._place(call), callee)
             elif name := _OTHER_FUNCTIONS.get(id(callee)):
                 self.found[call] = Dropping(self._place(call), other_kind(name))
-            elif not isinstance(callee, torch.nn.Module) and (found := self._in_attention(call, attention)):
+            elif not isinstance(callee, torch.nn.Module | types.MethodType) and (
+                found := self._in_attention(call, attention)
+            ):
                 self.found[call] = found
