@@ -108,6 +108,18 @@ class ReadsItAgain(Adds):
         return (hidden + x) * hidden
 
 
+class Loops(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.ModuleList([Ends(), HandsOnAlways(Ends())]) for _ in range(2))
+
+    def forward(self, x):
+        for first, second in self.layers:
+            x = first(x) + x
+            x = second(x) + x
+        return x
+
+
 def mlp(*last):
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Dropout(0.2), nn.Linear(WIDTH, WIDTH), *last)
 
@@ -117,6 +129,7 @@ JOINED = {
     "a Sequential": lambda: Adds(mlp(nn.Dropout(0.3))),
     "a Sequential's last": lambda: Adds(nn.Sequential(nn.Tanh(), Ends())),
     "a grandchild": lambda: Adds(HandsOnAlways(Ends())),
+    "a loop": Loops,
     "a tuple": lambda: Unpacks(EndsATuple()),
     "an item": lambda: Indexes(HandsOnAlways(EndsATuple())),
     "a decorator": lambda: Unpacks(Decorated()),

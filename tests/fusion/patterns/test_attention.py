@@ -370,3 +370,14 @@ def test_a_graph_replays_stocks_masks(build):
     fused = gems_dropout.fuse(copy.deepcopy(model))
     torch.testing.assert_close(results(fused), results(model), rtol=1e-4, atol=1e-4)
     assert patterns_run(fused) == {NAME}
+
+
+@pytest.mark.parametrize(
+    ("dropout", "reason"),
+    [("0.2, True, True", "works in place"), ("0.0 if self.training else 0.2", "nothing was dropped")],
+)
+def test_a_dropout_that_no_kernel_does_is_named(tmp_path, dropout, reason):
+    body = f"w = s.softmax(-1)\nreturn F.dropout(w, {dropout}) @ v"
+    fused = gems_dropout.fuse(attention_from(body, tmp_path / "attention.py"))
+    fused(*operands())
+    assert reason in sites(fused)[""].reason and not sites(fused)[""].fused_calls

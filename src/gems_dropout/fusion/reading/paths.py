@@ -45,6 +45,10 @@ class Paths:
                         self._assigned[getattr(target, "id", "")].append(value)
                 case ast.For(ast.Name(name), container):
                     self._assigned[name].append(ast.Subscript(container, ast.Constant(0)))
+                case ast.For(ast.Tuple(targets), container):
+                    item = ast.Subscript(ast.Subscript(container, ast.Constant(0)), ast.Constant(0))
+                    for target in targets:
+                        self._assigned[getattr(target, "id", "")].append(item)
 
     def _of_variable(self, name: str, aliases: int) -> list[Path]:
         if name not in self._of_variables and aliases < MAX_ALIASES:
