@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from helpers import LOOPBACK, ON_GPU, ROOT, output_of, served
+from helpers import LOOPBACK, ON_GPU, ROOT, all_printed_by, output_of, served
 
 pytestmark = pytest.mark.once
 
@@ -64,7 +64,7 @@ def test_lightning(ranks, environment, tmp_path):
 
 def test_run_serves_both_ranks_of_an_unchanged_lightning_script(tmp_path):
     script, environment = without_our_line("with_lightning.py", tmp_path), ON_CPU
-    output = output_of("-m", "gems_dropout", "run", script, 2, env=environment, cwd=tmp_path)
+    output = all_printed_by("-m", "gems_dropout", "run", script, 2, env=environment, cwd=tmp_path)
     total = sum(map(int, re.findall(r"Triton served (\d+)", output)))
     assert served_ranks(output) == [0, 1] and "calls of 2 processes" in output
     assert re.search(rf"^dropout +{total} +0 ", output, re.MULTILINE)
@@ -73,5 +73,5 @@ def test_run_serves_both_ranks_of_an_unchanged_lightning_script(tmp_path):
 def test_run_serves_and_fuses_through_accelerate_launch(tmp_path):
     launch = ["-m", "accelerate.commands.launch", "--num_processes=1", *["--cpu"] * (not ON_GPU)]
     script = without_our_line("with_accelerate.py", tmp_path)
-    output = output_of("-m", "gems_dropout", "run", "--fuse", *launch, script)
-    assert "calls of 1 process" in output and len(re.findall(r"^Sequential\.\d .* 3 +0$", output, re.MULTILINE)) == 2
+    output = all_printed_by("-m", "gems_dropout", "run", "--fuse", *launch, script)
+    assert "calls of 1 process" in output and re.search(r"^Sequential\.\* .* 6 +0 +0 +2$", output, re.MULTILINE)

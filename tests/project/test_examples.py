@@ -9,7 +9,7 @@ import gems_dropout
 import train_transformer as example
 from fusing import vision_library
 from gems_dropout.stock import probes
-from helpers import ON_GPU, ROOT, output_of
+from helpers import ON_GPU, ROOT, all_printed_by, output_of
 
 SMALL = argparse.Namespace(text=None, p=0.1, steps=6, batch=4, length=16, width=32, heads=2, layers=1)
 
@@ -18,7 +18,7 @@ SMALL = argparse.Namespace(text=None, p=0.1, steps=6, batch=4, length=16, width=
 def test_the_example_learns_a_text_file_through_the_backend(tmp_path):
     (tmp_path / "text").write_text("café au lait " * 50)
     script = [ROOT / "examples/train_transformer.py", "--text", tmp_path / "text", "--steps=5", "--layers=1"]
-    output = output_of("-m", "gems_dropout", "run", *script)
+    output = all_printed_by("-m", "gems_dropout", "run", *script)
     losses = [float(loss) for loss in re.findall(r"loss at step \d+ +(\S+)", output)]
     assert losses[-1] < losses[0] and re.search(r"^dropout +20 +0 ", output, re.MULTILINE)
 

@@ -123,6 +123,11 @@ def with_gradient(function, input, grad=None):
     return output, *torch.autograd.grad(output, input, grad)
 
 
+def parents_of(tensor):
+    """The nodes that its own sends gradients to."""
+    return [node for node, _ in tensor.grad_fn.next_functions if node]
+
+
 def saved_by(function):
     """The tensors that autograd saves during the call."""
     saved = []
@@ -183,6 +188,13 @@ def output_of(*arguments, **options):
     result = run_python(*arguments, **options)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     return result.stdout
+
+
+def all_printed_by(*arguments, **options):
+    """stdout, and then stderr."""
+    result = run_python(*arguments, **options)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result.stdout + result.stderr
 
 
 def captured(step):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
 from fusing import assert_close_to, assert_faithful, patterns_run, seeded, sites, step, stock
-from helpers import assert_same, values
+from helpers import assert_same, parents_of, values
 from stochastic_depth import timms
 
 WIDTH = 16
@@ -161,7 +161,7 @@ def test_the_sum_stays_apart(launches, case):
 @pytest.mark.parametrize("case", ["a child", "a Sequential"])
 def test_the_childs_linear_gets_its_biass_gradient_from_the_kernel(case):
     fused = gems_dropout.fuse(seeded(JOINED[case]))
-    parents = [getattr(node, "variable", None) for node, _ in fused(INPUT).grad_fn.next_functions]
+    parents = [getattr(node, "variable", None) for node in parents_of(fused(INPUT))]
     assert any(each is [*fused.parameters()][-1] for each in parents)
 
 

@@ -13,7 +13,7 @@ import gems_dropout
 from fusing import assert_close_to, assert_faithful, module_from, patterns_run, seeded, sites, step, vision_library
 from gems_dropout.runtime.replayers import loaded_plan
 from gems_dropout.runtime.targets import target
-from helpers import DEVICE, assert_same, captured, leaf, replays, values
+from helpers import DEVICE, assert_same, captured, leaf, parents_of, replays, values
 from stochastic_depth import LIBRARIES, WIDTH, Parts, Plain, PostNorm, PreNorm, Residual, Scaled, timms
 
 every_library = pytest.mark.parametrize("library", LIBRARIES)
@@ -66,10 +66,9 @@ def with_fp32_noise(model, *inputs):
     return model(*inputs)
 
 
-def test_the_scale_is_part_of_the_kernel_and_only_its_input_is_saved():
+def test_the_scale_is_part_of_the_kernel():
     fused, (input, residual) = gems_dropout.fuse(seeded(Scaled)), (leaf(8, 5, WIDTH), leaf(8, 5, WIDTH))
-    parents = {node.variable for node, _ in fused(input, residual).grad_fn.next_functions if node}
-    assert parents == {input, residual, fused.gamma}
+    assert {node.variable for node in parents_of(fused(input, residual))} == {input, residual, fused.gamma}
 
 
 @pytest.mark.parametrize("make", [Scaled, PreNorm])
@@ -117,7 +116,7 @@ class Convolutional(Parts):
 def test_a_scale_behind_an_if_is_taken_in_while_it_is_there(layout):
     model, inputs = seeded(Convolutional), [each.contiguous(memory_format=layout) for each in pair(8, WIDTH, 3, 3)]
     fused = assert_faithful(model, *inputs)
-    parents = [type(node).__name__ for node, _ in fused(*inputs).grad_fn.next_functions if node]
+    parents = [type(node).__name__ for node in parents_of(fused(*inputs))]
     assert ("MulBackward0" in parents) == (layout is torch.contiguous_format)
     fused.gamma = model.gamma = None
     assert_close_to(step(fused, *inputs), step(model, *inputs))

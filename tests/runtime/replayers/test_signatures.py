@@ -27,7 +27,7 @@ def outcome(*, shape=(8, 8), strides=(8, 1), offset=0, dtype=torch.float32, p=0.
     torch.manual_seed(1)  # `generator_at` would empty the cache of plans.
     with gems_dropout.use_gems(**{"min_elements": 0} | setting), mode():
         output = around(lambda input: torch.dropout(input, p, True), input)
-    return output, output.stride(), output.requires_grad, repr(gems_dropout.stats())
+    return output, output.stride(), output.requires_grad, dict(gems_dropout.stats())
 
 
 CHANGES = {
