@@ -96,6 +96,7 @@ def _inputs_to_try(model: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]:
     config, taken = model.config, inspect.signature(model.forward).parameters
     vision = getattr(config, "vision_config", None) or config
     side = size if type(size := getattr(vision, "image_size", None)) is int else 64
+    side = min(side, 16) if config.model_type == "swin2sr" else side  # Its windows are of pixels, and not of patches.
     tokens, bins = torch.randint(3, 20, (2, 16)), getattr(config, "num_mel_bins", 80)
     kinds = {
         "input_ids": tokens,
