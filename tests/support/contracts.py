@@ -330,7 +330,7 @@ class NoiseContract(DropoutContract):
             assert_same(grad, torch.full_like(input, factor))
 
     def test_noise_that_stock_draws_in_parts_goes_to_stock(self, monkeypatch):
-        assert_like_stock(lambda op: op(values(4, 8), 0.5, True), self.name)  # The self-check must not meet the limit.
+        assert_like_stock(lambda op: op(values(2, 8), 0.5, True), self.name)  # The self-check must not meet the limit.
         monkeypatch.setattr(stock_stream, "MAX_NOISE_BYTES", 64)
         ops_and_torch = [getattr(namespace, self.name) for namespace in (ops, torch)]
         assert_same(*[(torch.manual_seed(1), op(values(4, 8), 0.5, True))[1] for op in ops_and_torch])
