@@ -26,8 +26,15 @@ VARIANT_COLOURS = {
     DROPOUT_OFF: "#bbbbbb",
 }
 HEADLINE_WORKLOADS = (
-    *("bert 32x128", "bert 32x512", "bert 32x512, eager attention", "gpt, written out 32x512", "gpt2 16x1024"),
-    *("t5 32x512", "vit 128", "encoder 128x256", "lora 8x1024", "lora r256"),
+    *(
+        "lora 8x1024",
+        "lora r256",
+        "bert 32x512, eager attention",
+        "mpnet 64x384",
+        "encoder 128x256",
+        "gpt, sdpa 64x512",
+    ),
+    *("bert 32x512", "t5 32x512", "deit3 128", "deit3-large 128, skipping"),
 )
 
 
