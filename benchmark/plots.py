@@ -26,15 +26,16 @@ VARIANT_COLOURS = {
     DROPOUT_OFF: "#bbbbbb",
 }
 HEADLINE_WORKLOADS = (
-    *(
-        "lora 8x1024",
-        "lora r256",
-        "bert 32x512, eager attention",
-        "mpnet 64x384",
-        "encoder 128x256",
-        "gpt, sdpa 64x512",
-    ),
-    *("bert 32x512", "t5 32x512", "deit3 128", "deit3-large 128, skipping"),
+    "lora 8x1024",
+    "lora r256",
+    "bert 32x512, eager attention",
+    "mpnet 64x384",
+    "encoder 128x256",
+    "gpt, sdpa 64x512",
+    "bert 32x512",
+    "t5 32x512",
+    "deit3 128",
+    "deit3-large 128, skipping",
 )
 
 
