@@ -116,7 +116,8 @@ class Trainer:
 def _one_step(trainer: Trainer, variant: str) -> dict:
     row = {"peak_bytes": trainer.peak_bytes(variant)}
     if variant in (OURS, RECOMPUTED):
-        row["served"], row["handed_back"] = gems_dropout.stats().served_calls, gems_dropout.stats().handed_back_calls
+        stats = gems_dropout.stats()
+        row["served"], row["handed_back"] = stats.served_calls, stats.handed_back_calls
         row["equals_stock"] = trainer.seeded_outcome(variant) == trainer.seeded_outcome(STOCK)
     if variant == FUSE:
         row["served"], row["handed_back"] = trainer.fused_calls()

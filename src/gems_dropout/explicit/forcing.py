@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-blocks: list[
-    Callable[[object, object], object]
-] = []  # each maps a call's `p` and `training` to the `training` that applies
+# Each maps a call's `p` and `training` to the `training` that applies.
+blocks: list[Callable[[object, object], object]] = []
 
 
 def training_for(p: object, training: object) -> Any:

@@ -1,7 +1,7 @@
 """Shows the ops an input as local memory, with the place of that memory in the whole tensor's mask."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,6 +11,8 @@ from gems_dropout.explicit.key_tensors import Key, key_tensor
 from gems_dropout.ops.common.checks import is_distributed
 from gems_dropout.rng.keys import random_key
 from gems_dropout.tiling.strides import dense_strides, memory_order, row_major
+
+TensorOrNone = TypeVar("TensorOrNone", torch.Tensor, None)
 
 
 def replicated_like(parameter: torch.Tensor | None, input: Any) -> Any:
@@ -49,13 +51,13 @@ class Whole:
             check_not_checkpointed()
         return self.draw_key(generator)
 
-    def local(self, tensor: torch.Tensor) -> torch.Tensor:
+    def local(self, tensor: TensorOrNone) -> TensorOrNone:
         return tensor
 
-    def local_parameter(self, parameter: torch.Tensor) -> torch.Tensor:
+    def local_parameter(self, parameter: TensorOrNone) -> TensorOrNone:
         return parameter
 
-    def local_broadcast(self, tensor: torch.Tensor, own_dims: int) -> torch.Tensor:
+    def local_broadcast(self, tensor: TensorOrNone, own_dims: int) -> TensorOrNone:
         return tensor
 
     def join(self, local: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -92,10 +94,10 @@ class Sharded(Whole):
     def draw_key(self, generator: torch.Generator | None) -> torch.Tensor:
         return draw_agreed_key(self.mesh, self.input.device, generator)
 
-    def local(self, tensor: torch.Tensor) -> torch.Tensor:
+    def local(self, tensor: TensorOrNone) -> TensorOrNone:
         return None if tensor is None else self._placed(tensor, self.placements).to_local()
 
-    def local_parameter(self, parameter: torch.Tensor) -> torch.Tensor:
+    def local_parameter(self, parameter: TensorOrNone) -> TensorOrNone:
         """Each rank's rows give only a part of a parameter's gradient."""
         from torch.distributed.tensor import Partial, Replicate, Shard
 
@@ -109,7 +111,7 @@ class Sharded(Whole):
         ]
         return self._placed(parameter, placements).to_local(grad_placements=grad_placements)
 
-    def local_broadcast(self, tensor: torch.Tensor, own_dims: int) -> torch.Tensor:
+    def local_broadcast(self, tensor: TensorOrNone, own_dims: int) -> TensorOrNone:
         """It broadcasts to the input but for its last `own_dims`. Ranks that share it share out its gradient."""
         from torch.distributed.tensor import Partial, Replicate, Shard
 

@@ -8,6 +8,7 @@ import enum
 import functools
 import math
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -219,16 +220,18 @@ class Traced:
         return product
 
 
-def _cast_to(dtype: torch.dtype) -> object:
+def _cast_to(dtype: torch.dtype) -> Callable[[Traced], object]:
     return lambda traced: traced.to(dtype)
 
 
-def _in_place(method: Any) -> Any:
+def _in_place(method: Callable[..., object]) -> Callable[..., object]:
     return lambda traced, *arguments: method(traced, *arguments, in_place=True)
 
 
-# By the names of a tensor's methods. These may come ahead of the softmax, and change the scores.
-FOLDED = {
+Methods = dict[str, Callable[..., object]]  # by the names of a tensor's methods
+
+# These may come ahead of the softmax, and change the scores.
+FOLDED: Methods = {
     **dict.fromkeys(["mul", "__mul__", "__rmul__"], Traced.mul),
     **dict.fromkeys(["div", "__truediv__"], Traced.div),
     **dict.fromkeys(["add", "__add__", "__radd__"], Traced.add),
@@ -242,13 +245,13 @@ FOLDED = {
     "type_as": lambda traced, other: traced.to(other),
     **{name: _cast_to(getattr(torch, name)) for name in ("float", "half", "bfloat16")},
 }
-PASSED_THROUGH = {
+PASSED_THROUGH: Methods = {
     **dict.fromkeys(["view", "reshape"], Traced.view),
     "view_as": lambda traced, other: traced.view(other.shape if type(other) is Traced or is_plain_tensor(other) else 0),
     "contiguous": Traced.contiguous,
 }
-PRODUCTS = {"matmul": Traced.matmul, "__matmul__": Traced.matmul, "bmm": Traced.bmm}
-METHODS = {
+PRODUCTS: Methods = {"matmul": Traced.matmul, "__matmul__": Traced.matmul, "bmm": Traced.bmm}
+METHODS: Methods = {
     **FOLDED,
     **PASSED_THROUGH,
     **PRODUCTS,

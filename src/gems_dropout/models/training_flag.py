@@ -29,7 +29,7 @@ class Flag:
     """Stands on `torch.nn.Module` while any block is open."""
 
     @hidden_from_dynamo  # It is still traced as part of a caller.
-    def __get__(self, module: torch.nn.Module, owner: type | None = None) -> object:
+    def __get__(self, module: torch.nn.Module | None, owner: type | None = None) -> object:
         if module is None:
             return self
         if "training" not in module.__dict__:

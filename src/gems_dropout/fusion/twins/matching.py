@@ -18,18 +18,20 @@ class Match(NamedTuple):
     wants_takers: bool
 
 
+def _has_bias(step: object) -> bool:
+    return type(step) is LinearStep and step.bias is not None
+
+
 def _is_worth_leading(step: object, pattern: Pattern, own: Sequence[object]) -> bool:
     """Looking at a Linear costs each call time. That pays for its bias, or to know that the input is ours alone."""
     if type(step) is not pattern.lead:
         return False
-    return type(step) is not LinearStep or step.bias is not None or pattern.gains_by_owning_input(*own)
+    return type(step) is not LinearStep or _has_bias(step) or pattern.gains_by_owning_input(*own)
 
 
 def leads_an_ending(step: object, drop: object) -> bool:
     """The same where a callee ends in the drop, and only its caller knows the pattern."""
-    if type(drop) is DropoutStep:
-        return type(step) is LinearStep and step.bias is not None
-    return type(step) is ScaleStep
+    return _has_bias(step) if type(drop) is DropoutStep else type(step) is ScaleStep
 
 
 def matches(steps: Sequence[object], at: int) -> Iterator[Match]:

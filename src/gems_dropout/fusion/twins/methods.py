@@ -141,10 +141,13 @@ class _Survey:
         self.droppings = {call: each for call, each in self.droppings.items() if call not in joined}
 
     def _cross(self, caller: _Visit, call: Instruction, ending: Ending | None, keys: Keys | None = None) -> None:
-        if ending and caller.placer.place_after(call, ending.step, is_item=ending.is_item):
-            caller.callees[call] = _Callee(ending, keys)
-        if ending and call in caller.callees and (dropping := _Callee(ending, keys).dropping):
-            self.fusion.joined += (dropping,)  # A loop's call may go into children of several classes.
+        if ending is None:
+            return
+        callee = _Callee(ending, keys)
+        if caller.placer.place_after(call, ending.step, is_item=ending.is_item):
+            caller.callees[call] = callee
+        if call in caller.callees and callee.dropping:
+            self.fusion.joined += (callee.dropping,)  # A loop's call may go into children of several classes.
 
     def _tail_callee(self, visit: _Visit, call: Instruction, depth: int) -> _Callee | None:
         guesser = visit.guesser
