@@ -346,8 +346,8 @@ def test_a_function_whose_code_or_defaults_change_runs_as_it_is_now(build):
 @pytest.mark.parametrize(
     ("shape", "chip", "reason"),
     [
-        ((2**15, 1, 8, 8), {}, "so few queries or keys"),
-        ((1, 1, 1, 8192), {"interpreted": False}, "so few and so long"),
+        ((2**15, 1, 8, 8), {}, "of this size and number"),
+        ((1, 1, 1, 8192), {}, "of this size and number"),
         ((1, 1, 8, 8), {"has_tensor_cores": False}, "below sm_80"),
         ((1, 1, 8, 8), {}, "more than 128 wide"),
     ],

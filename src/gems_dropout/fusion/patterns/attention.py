@@ -2,53 +2,32 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any, Generic
 
 import torch
 from torch import Tensor
 
+from gems_dropout.fusion.patterns.attention_speed import Work, check_speed
 from gems_dropout.fusion.returned_weights import Attended, output_made_from_weights
 from gems_dropout.fusion.traced import Fill, Phase, Product, Term, Traced
 from gems_dropout.ops.common.structs import Struct, T
 from gems_dropout.ops.fused.softmax_dropout_matmul import FOLDED_ATTENTION, FoldedCall
 from gems_dropout.ops.fused.softmax_dropout_matmul.folded import Folding
-from gems_dropout.ops.fused.softmax_dropout_matmul.tilings import BACKWARD, FORWARD, MAX_WIDTH, Problem
+from gems_dropout.ops.fused.softmax_dropout_matmul.tilings import MAX_WIDTH, Problem
 from gems_dropout.runtime.declining import NOT_PLAIN, Declined
 from gems_dropout.runtime.floats import rounded, uses_tf32
-from gems_dropout.runtime.plan import Chip, Ints, TensorSpec
+from gems_dropout.runtime.plan import Ints, TensorSpec
 from gems_dropout.runtime.private.torch_private import is_plain_tensor
 from gems_dropout.runtime.targets import target
 from gems_dropout.stock.fused_calls import StandingIn, on_stocks_mask
 from gems_dropout.tiling.batches import broadcast_to
 from gems_dropout.tiling.rows import row_runs
-from gems_dropout.tiling.strides import cdiv, row_major
+from gems_dropout.tiling.strides import row_major
 
 NAME = "softmax, dropout, matmul"
 
-# Below these, either way takes the GPU less time than it takes the host.
-FEW_SCORES, FEW_PASSES = 2**20, 128
-MAX_FP32_WIDTH = 128  # Beyond it the terms of the values do not fit in registers.
-MAX_PADDING = 6  # a tile's elements over those of the scores in it
-SCORES_IN_A_PASSES_TIME = 40_000  # that stock gets through while one program of ours takes one tile
-
 _NO_TERM = Term(None, ())
 _NO_FILL = Fill(_NO_TERM, fills_if=True, is_first=False, value=0.0, dtype=torch.float32)
-
-
-def _check_speed(problem: Problem, chip: Chip) -> None:
-    if not chip.has_tensor_cores:
-        raise Declined("on a GPU below sm_80, stock is quicker")
-    if problem.precision(chip).by_terms.value and problem.width > MAX_FP32_WIDTH:
-        raise Declined(f"stock is quicker for fp32 values that are more than {MAX_FP32_WIDTH} wide")
-    (queries, keys), count = problem.shape[-2:], math.prod(problem.shape)
-    forward, backward = problem.tiling(FORWARD, chip), problem.tiling(BACKWARD, chip)
-    padded = cdiv(queries, forward.queries) * forward.queries * cdiv(keys, forward.keys) * forward.keys
-    if count > FEW_SCORES and padded > MAX_PADDING * queries * keys:
-        raise Declined("stock is quicker for so few queries or keys")
-    passes = 2 * cdiv(keys, forward.keys) + cdiv(queries, backward.queries)
-    if passes > FEW_PASSES and count < passes * SCORES_IN_A_PASSES_TIME and not chip.interpreted:
-        raise Declined("stock is quicker for so few and so long rows or columns")
 
 
 @dataclasses.dataclass
@@ -65,7 +44,9 @@ class _Attended(Folding, Struct, Generic[T]):
     def as_call(self: "_Attended[TensorSpec]", device: torch.device) -> StandingIn:
         if not 0 < self.values.shape[-1] <= MAX_WIDTH:
             raise Declined(f"its values are empty, or more than {MAX_WIDTH} wide")
-        _check_speed(Problem(self.shape, self.values.shape[-1], self.dtype, self.tf32), target.chip(device))
+        problem = Problem(self.shape, self.values.shape[-1], self.dtype, self.tf32)
+        count = (self.scale != 1) + sum(each is not None for each in (self.bias, self.second_bias, self.mask))
+        check_speed(Work(problem, target.chip(device), folded_steps=count, dropped_dtype=self.dropped_dtype))
         steps = self.replaced(filler=rounded(self.filler, self.filler_dtype))
         call = FoldedCall(self.input, self.values, self.bias, self.second_bias, self.mask, self.filler_tensor, steps)
         dropped = TensorSpec(-1, self.dropped_dtype, self.shape, row_major(self.shape))
