@@ -21,6 +21,7 @@ from helpers import (
     IS_NATIVE,
     assert_same,
     captured,
+    graphed_callable,
     leaf,
     reasons,
     replays,
@@ -67,7 +68,7 @@ def test_graphed_callables_whose_backward_is_another_graph(recomputes):
             return torch.alpha_dropout(torch.dropout(input.softmax(-1), 0.5, True).sin(), 0.2, True)
 
     def program():
-        graphed = [torch.cuda.make_graphed_callables(function, (leaf(64, 64),)) for _ in range(2)]
+        graphed = [graphed_callable(function, leaf(64, 64)) for _ in range(2)]
         torch.manual_seed(1)
         steps = (with_gradient(lambda x: graphed[0](x) * graphed[1](x), leaf(64, 64)) for _ in range(3))
         return [[each.clone() for each in step] for step in steps]

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import gems_dropout
 from fusing import assert_close_to, assert_faithful, patterns_run, seeded, sites, step, stock, vision_library
 from gems_dropout.fusion.entries import MARK
-from helpers import DEVICE, ON_GPU, assert_same, output_of, rng_state, saved_by, values
+from helpers import DEVICE, ON_GPU, assert_same, graphed_callable, output_of, rng_state, saved_by, values
 
 NORM, ACTIVATION, RESIDUAL, LINEAR = (
     "dropout, residual, norm",
@@ -491,7 +491,7 @@ def test_data_parallels_replicas_run_fused():
 @pytest.mark.native
 def test_graphed_callables_equal_stocks():
     def run(model):
-        graphed = torch.cuda.make_graphed_callables(model, (values(64, 8),))
+        graphed = graphed_callable(model, values(64, 8))
         torch.manual_seed(0)
         outputs = [graphed(values(64, 8)).clone() for _ in range(2)]
         return outputs, torch.autograd.grad(outputs[1].sin().sum(), list(model.parameters()))

@@ -197,6 +197,12 @@ def all_printed_by(*arguments, **options):
     return result.stdout + result.stderr
 
 
+def _wait_for_capture():
+    """PyTorch 2.11 writes a graph's seed and offset on the capture's stream, and on the current one for each replay.
+    Nothing orders the two, so on a busy GPU a replay may draw from the seed of its capture."""
+    torch.cuda.synchronize()
+
+
 def captured(step):
     """A CUDA graph of `step`, warmed up on a side stream, and the results that each replay overwrites."""
     stream = torch.cuda.Stream()
@@ -207,7 +213,14 @@ def captured(step):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = step()
+    _wait_for_capture()
     return graph, results
+
+
+def graphed_callable(function, input):
+    graphed = torch.cuda.make_graphed_callables(function, (input,))
+    _wait_for_capture()
+    return graphed
 
 
 def replays(graph, results, seed):
