@@ -46,6 +46,12 @@ def mlp(batch: int) -> Workload:
     return Workload(model, lambda: _mean_square(model(input)))
 
 
+def enable_checkpointing(model: nn.Module, settings: dict[str, bool] | None = None) -> None:
+    """For a model of transformers, which has renamed the method."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable(settings)
+
+
 def bert(
     batch: int, length: int, *, is_checkpointed: bool = False, attention: str = "sdpa", layers: int = 12
 ) -> Workload:
@@ -54,7 +60,7 @@ def bert(
     config = transformers.BertConfig(attn_implementation=attention, num_hidden_layers=layers)
     model = transformers.BertForSequenceClassification(config)
     if is_checkpointed:
-        model.gradient_checkpointing_enable()
+        enable_checkpointing(model)
     return _classifier(model, batch, length)
 
 
@@ -166,7 +172,7 @@ def lora(
     base = transformers.LlamaForCausalLM(config).bfloat16()
     model = peft.get_peft_model(base, peft.LoraConfig(r=rank, lora_dropout=p, target_modules="all-linear"))
     if is_checkpointed:
-        model.gradient_checkpointing_enable()
+        enable_checkpointing(model)
         model.enable_input_require_grads()
     tokens = _tokens(batch, length)
     return _language_model(model, input_ids=tokens, labels=tokens)._replace(autocast=autocast, even_at_zero=not p)

@@ -8,21 +8,30 @@ has_modules() {
 import importlib.metadata, importlib.util, sys
 release = lambda name: tuple(map(int, importlib.metadata.version(name).split(".")[:2]))
 sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])) or release("torch") < (2, 11))
-' torch numpy $([ "$(uname)" != Linux ] || echo triton) "${@:2}" 2>/dev/null
+' torch "${@:2}" 2>/dev/null
+}
+
+# `install_beside_pytorch ENVIRONMENT EXTRA`. Naming the installed release stops any package from swapping it.
+install_beside_pytorch() {
+    local release
+    release=$("$1/bin/python" -c 'import importlib.metadata; print(importlib.metadata.version("torch"))')
+    "$1/bin/pip" install --quiet --editable ".[$2]" "torch==$release"
 }
 
 use_environment() {
+    local modules=(numpy $([ "$(uname)" != Linux ] || echo triton) "${@:2}")
     export PYTHONPATH="$PWD/src${PYTHONPATH:+:$PYTHONPATH}"
-    if has_modules python3 "${@:2}"; then
+    if has_modules python3 "${modules[@]}"; then
         python() { python3 "$@"; }
         return
     fi
-    if ! has_modules .venv/bin/python "${@:2}"; then
+    if ! has_modules .venv/bin/python "${modules[@]}"; then
         echo "Setting up .venv, which takes a few minutes the first time."
-        python3 -m venv .venv
-        # The release that the suite is developed on. With a GPU, pip chooses.
-        nvidia-smi >/dev/null 2>&1 || .venv/bin/pip install --quiet torch==2.13.0
-        .venv/bin/pip install --quiet --editable ".[$1]"
+        [ -x .venv/bin/pip ] || python3 -m venv .venv
+        # Without a GPU, the release that the suite is developed on.
+        has_modules .venv/bin/python ||
+            .venv/bin/pip install --quiet "$(nvidia-smi >/dev/null 2>&1 && echo 'torch>=2.11' || echo torch==2.13.0)"
+        install_beside_pytorch .venv "$1"
     fi
     source .venv/bin/activate
 }

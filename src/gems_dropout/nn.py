@@ -84,8 +84,8 @@ class _DropIn(_Unfused):
     inplace: bool
 
     def __init__(self, p: float = 0.5, inplace: bool = False, *, generator: torch.Generator | None = None) -> None:
-        call_checks.check_probability(float(p) if isinstance(p, torch.Tensor) else p)
-        super().__init__(p, inplace)
+        checked = call_checks.module_probability(float(p) if isinstance(p, torch.Tensor) else p)
+        super().__init__(p if isinstance(p, torch.Tensor) else checked, inplace)
         self.generator = generator
 
     def _drop(self, input: torch.Tensor, key: Key | None) -> torch.Tensor:
@@ -153,7 +153,7 @@ class DropPath(_Unfused):
         drop_prob: float | None = None,
     ) -> None:
         p = call_checks.either_probability(p, drop_prob)
-        call_checks.check_probability(p)
+        p = call_checks.module_probability(p)
         super().__init__()
         self.p, self.scale_by_keep, self.generator = p, scale_by_keep, generator
 
@@ -178,7 +178,7 @@ class _Fused(_Keyed):
     __jit_unused_properties__ = ("p",)
 
     def __init__(self, p: float, generator: torch.Generator | None) -> None:
-        call_checks.check_probability(p)
+        p = call_checks.module_probability(p)
         super().__init__()
         self.dropout, self.generator = torch.nn.Dropout(p), generator
 

@@ -239,3 +239,24 @@ with concurrent.futures.ThreadPoolExecutor() as pool:
     print([worker.result() for worker in workers])
 """
     assert output_of("-c", program) == "[None, None, None]\n"
+
+
+@pytest.mark.parametrize("key", [KEY, "Autograd" + KEY])
+def test_a_later_override_wins_with_a_warning_until_it_is_gone_and_we_are_enabled_again(key):
+    program = f"""
+import warnings, torch, gems_dropout
+from gems_dropout.backend.switch import switched_off
+x = torch.zeros(1, device=gems_dropout.device)
+gems_dropout.enable(min_elements=0)
+theirs = torch.library.Library("aten", "IMPL")
+with warnings.catch_warnings(record=True) as caught:
+    theirs.impl(torch.ops.aten.dropout.default, lambda x, p, train: x + 7, "{key}", allow_override=False)
+with switched_off():
+    pass
+assert "calls of dropout" in str(caught[0].message)
+print(torch.dropout(x, 0.5, True).item(), len(gems_dropout.all_registered_keys()))
+theirs._destroy()
+gems_dropout.enable(min_elements=0)
+print(torch.dropout(x, 0.5, True).item(), gems_dropout.stats()["dropout"].triton_calls)
+"""
+    assert output_of("-c", program) == "7.0 11\n0.0 1\n"

@@ -304,3 +304,44 @@ def test_compare_switches_all_that_was_chosen_prints_once_and_stays_on(run):
     assert (status, output) == (0, "2 43 True\n")
     assert re.search(r"^stock +[\d.]+ .*\ngems-dropout --fuse --recompute-outputs +[\d.]+ .*\nnoise: ", errors, re.M)
     assert errors.count("noise: ") == 1 and "nothing was compared" not in errors
+
+
+OWN_KERNEL = """
+library = torch.library.Library("aten", "IMPL")
+keeping_all = lambda x, p, train: (x + 6, torch.ones_like(x, dtype=torch.bool))
+library.impl("native_dropout", keeping_all, DEVICE.upper(), allow_override=False)
+x = torch.ones(64, device=DEVICE)
+model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout())
+print(torch.native_dropout(x, 0.5, True)[0].unique().item(), DEVICE == "cpu" or model(x).unique().item() == 7)
+torch.alpha_dropout(model(x), 0.5, True)
+"""
+
+
+def test_the_jobs_own_kernel_wins_and_the_summary_says_so(run):
+    status, output, errors = run("--fuse", "--min-elements=0", "job.py", job=PRELUDE + OWN_KERNEL)
+    assert (status, output) == (0, "7.0 True\n") and ": 0 fused, 1 served" in errors
+    assert "kernels of its own, which took over dropout, native_dropout." in errors
+
+
+SHOWN_LATE = """
+import os, torch, gems_dropout
+{switch_on}
+assert gems_dropout.runtime.targets.target.lack()
+os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+if {ON_GPU}:
+    torch.dropout(torch.ones(64, device="cuda"), 0.5, True)
+else:  # as if CUDA started
+    [call() for call, _ in torch.cuda._queued_calls if call.__module__.startswith("gems_dropout")]
+is_loaded = gems_dropout.runtime.replayers.native.loading.is_settled()
+print(is_loaded, len(gems_dropout.all_registered_keys()), gems_dropout.stats()["dropout"].triton_calls)
+"""
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("switch_on", ["", "gems_dropout.enable()"], ids=["by the command", "by the script"])
+def test_a_process_that_is_shown_its_gpu_after_its_imports_is_served(run, monkeypatch, switch_on):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    job = SHOWN_LATE.format(switch_on=switch_on, ON_GPU=ON_GPU)
+    output = output_of("-c", job) if switch_on else run("job.py", job=job)[1]
+    assert output == f"True 12 {int(ON_GPU)}\n"

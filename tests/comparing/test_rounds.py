@@ -12,7 +12,6 @@ from fusing import mlp, seeded, sites
 from gems_dropout.comparing import meters
 from gems_dropout.comparing.optimizers import JobComparison
 from gems_dropout.comparing.rounds import STEPS, Rounds
-from gems_dropout.runtime.private import torch_private
 from helpers import ON_GPU, rng_state, values
 
 pytestmark = pytest.mark.once
@@ -94,7 +93,6 @@ def in_a_job(monkeypatch, backend):
             f"_global_optimizer_{kind}_hooks",
             collections.OrderedDict(),
         )
-    monkeypatch.setattr(torch_private, "graphs_compiled", lambda: 0)  # Other tests have compiled.
     results, rounds = [], Rounds("ours")
     yield JobComparison(rounds, results.append), results
     rounds.close()
@@ -126,13 +124,49 @@ def test_accumulation_several_optimizers_varying_lengths_and_evaluation(in_a_job
     assert set(step.ways) == {(True, True), (False, False)} and all(step.ways[-1]) and not comparison.why_unfinished()
 
 
-def test_a_job_that_is_short_or_compiled_gets_a_line(in_a_job, monkeypatch):
+def test_a_job_that_is_short_or_compiled_gets_a_line(in_a_job, compiler):
     (comparison, results), step = in_a_job, Trainer(seeded(mlp))
     assert "no optimizer" in comparison.why_unfinished()
     for _ in range(9):
         step()
     assert "too short to compare: it took 9 optimizer steps" in comparison.why_unfinished()
-    monkeypatch.setattr(torch_private, "graphs_compiled", lambda: 1)
-    assert "torch.compile" in comparison.why_unfinished()
-    step()
+    compiler(step.model, backend="eager")(values(2, 8)).sum().backward()
+    step.optimizer.step()
     assert "torch.compile" in results[0].verdict and gems_dropout.all_registered_keys()
+
+
+def test_a_compiled_optimizer_gets_that_line_too(in_a_job, compiler):
+    (comparison, results), step = in_a_job, Trainer(seeded(mlp))
+    step.backward()
+    compiler(lambda: step.optimizer.step(), backend="eager")()
+    assert "torch.compile" in (comparison.why_unfinished() or results[0].verdict)
+
+
+def test_compiled_code_that_trains_nothing_stops_no_comparison(in_a_job, compiler):
+    (_, results), trainer = in_a_job, Trainer(seeded(mlp))
+    teacher = compiler(seeded(mlp).eval(), backend="eager")
+
+    def step():
+        teacher(values(2, 8))
+        trainer()
+
+    for _ in range(STEPS):
+        step()
+    torch.compiler.reset()
+    assert results[0].stock_ms and gems_dropout.compare(trainer.model, step).stock_ms
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_a_step_that_raises_is_left_out(in_a_job, error):
+    def failing():
+        step.backward()
+        raise error
+
+    (_, results), step = in_a_job, Trainer(seeded(mlp))
+    for number in range(STEPS):
+        if number % 9 == 0:
+            with pytest.raises(error):
+                step.optimizer.step(failing)
+        assert not results
+        step()
+    assert results[0].stock_ms and gems_dropout.all_registered_keys()

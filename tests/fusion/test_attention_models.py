@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
 from attention import NAME
+from benchmark.workloads import enable_checkpointing
 from fusing import assert_close_to, assert_faithful, seeded, sites, step, stock, vision_library
 from helpers import DEVICE, assert_same, values
 
@@ -67,7 +68,7 @@ def assert_ran_fused(model):
 def test_a_family_runs_fused(name, mode):
     model = family(name)
     if mode in ("checkpointed", "reentrant") and model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": mode == "reentrant"})
+        enable_checkpointing(model, {"use_reentrant": mode == "reentrant"})
 
     def gradients(model):
         """A reentrant checkpoint takes no `autograd.grad`."""

@@ -115,3 +115,33 @@ def test_a_pickle_needs_the_package_only_if_the_program_asked_for_fusion(fusion)
     pickles = [*map(pickle.dumps, models)]
     assert [b"gems_dropout." in each for each in pickles] == [False, False, True] and b"gems" not in pickles[0]
     assert pickle.loads(pickles[1]).forward(values(4, 8)).shape == (4, 8)
+
+
+class Slicing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.tail = nn.ModuleList([mlp(), mlp()]), nn.Sequential(mlp(), nn.Tanh())
+        self.gains = nn.ParameterList([torch.ones(8), torch.ones(8)])
+
+    def forward(self, x):
+        self.tail = self.tail
+        for layer, gain in zip(self.layers[:2], self.gains[:2], strict=True):
+            x = layer(x) * gain
+        return self.tail[:1](x)
+
+
+def test_slices_in_a_forward_cost_nothing_once_the_model_is_fused(fusion, monkeypatch):
+    model = Slicing().to(DEVICE)
+    model(values(4, 8))
+    with monkeypatch.context() as patches:
+        patches.setattr(fusion, "_await_call", lambda: pytest.fail("it stands in for Module.__call__ again"))
+        model(values(4, 8))
+    assert sorted(calls(fusion).values()) == [(2, 0)] * 3
+
+
+def test_a_new_model_of_known_modules_is_fused(fusion):
+    parts = nn.ModuleList([nn.GELU(), nn.Dropout()])
+    parts[0](values(4, 8))
+    nn.Sequential(*parts)(values(4, 8))
+    gc.collect()
+    assert calls(fusion) == {"Sequential": (1, 0)}

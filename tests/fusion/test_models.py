@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
+from benchmark.workloads import enable_checkpointing
 from fusing import assert_close_to, assert_faithful, patterns_run, seeded, sites, step, stock, vision_library
 from gems_dropout.fusion.entries import MARK
 from helpers import DEVICE, ON_GPU, assert_same, graphed_callable, output_of, rng_state, saved_by, values
@@ -289,7 +290,7 @@ def test_checkpointing_equals_the_plain_run(name, reentrant):
 
 def test_a_recomputation_that_ends_early_is_not_reported_as_unfused():
     model, inputs, call = built("bert")
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    enable_checkpointing(model, {"use_reentrant": False})
     call(gems_dropout.fuse(model), *inputs).sum().backward()
     assert patterns_run(model) == {NORM} and sites(model)["bert.encoder.layer.0.attention.output"].fused_calls == 2
 

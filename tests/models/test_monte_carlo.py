@@ -1,5 +1,6 @@
 import concurrent.futures
 import inspect
+import io
 import threading
 import warnings
 
@@ -10,6 +11,7 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
+from benchmark.workloads import enable_checkpointing
 from gems_dropout import functional, nn
 from helpers import DEVICE, assert_same, served, values
 
@@ -32,7 +34,7 @@ CONFIGS = {
 
 def build(name, p, attention):
     model = transformers.AutoModel.from_config(CONFIGS[name](p), attn_implementation=attention).to(DEVICE).eval()
-    model.gradient_checkpointing_enable()  # In training, that switches the cache off.
+    enable_checkpointing(model)  # In training, that switches the cache off.
     input = values(2, 40) if name == "wav2vec2" else torch.arange(4, 16, device=DEVICE).view(2, 6)
     return model, lambda: model(input)
 
@@ -303,3 +305,85 @@ def test_compiled_attention_drops_on_the_blocks_thread_alone(compiler, is_whole)
     with nn.mc_dropout(model), concurrent.futures.ThreadPoolExecutor() as pool:
         assert not pool.submit(has_spread, compiled).result() and has_spread(compiled)
     assert not has_spread(compiled)
+
+
+@pytest.mark.filterwarnings("error:mc_dropout")
+@pytest.mark.parametrize("way", ["wrapped", "in place", "as a child", "whole graph"])
+def test_a_model_that_is_itself_compiled(compiler, way):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), Attending(), torch.nn.Dropout(), nn.Dropout()).to(DEVICE).eval()
+    if way == "in place":
+        model.compile(backend="aot_eager")
+    else:
+        model = compiler(model, backend="aot_eager", fullgraph=way == "whole graph")
+    model = torch.nn.Sequential(model) if way == "as a child" else model
+    for _ in range(2):
+        assert not has_spread(model)
+        with nn.mc_dropout(model):
+            assert has_spread(model)
+
+
+def test_an_interrupted_call_of_another_model_leaves_nothing_behind():
+    def interrupt(input, training):
+        raise KeyboardInterrupt
+
+    with nn.mc_dropout(torch.nn.Dropout().eval()):
+        with pytest.raises(KeyboardInterrupt):
+            Calls(interrupt)(values(8))
+        assert (F.dropout(values(64), training=False) == 0).any()
+
+
+class Scriptable(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.calls = torch.nn.BatchNorm1d(4), 0
+
+    def forward(self, x, rate: float = 0.5):
+        self.calls += 1
+        if self.training and bool(torch.rand(()) < 2):
+            return x * torch.nan
+        return F.scaled_dot_product_attention(x, x, self.norm(x), dropout_p=rate if self.training else 0.0)
+
+
+class ScriptableDropPath(torch.nn.Module):
+    def forward(self, x):
+        return x * torch.rand_like(x).round() if self.training else x
+
+
+SCRIPTED = {
+    "dropout": lambda: torch.jit.script(torch.nn.Dropout()),
+    "traced in eval": lambda: torch.jit.trace(torch.nn.Dropout().eval(), values(6, 4, 8)),
+    "attention": lambda: torch.jit.script(Scriptable()),
+    "named for it": lambda: torch.jit.script(ScriptableDropPath()),
+    "encoder": lambda: torch.jit.script(torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)),
+}
+
+
+@pytest.mark.torchscript
+@pytest.mark.filterwarnings("error:mc_dropout")
+@pytest.mark.parametrize("kind", SCRIPTED)
+def test_a_scripted_child_drops_on_the_blocks_thread_alone(kind):
+    model, other = (torch.nn.Sequential(SCRIPTED[kind]()).to(DEVICE).eval() for _ in range(2))
+    with torch.no_grad(), nn.mc_dropout(model), concurrent.futures.ThreadPoolExecutor() as pool:
+        assert has_spread(model) and not has_spread(other) and not pool.submit(has_spread, model).result()
+    assert not has_spread(model) and flags(model) == {False}
+
+
+@pytest.mark.torchscript
+def test_a_scripted_module_keeps_its_arguments_its_state_and_its_statistics():
+    model, input = torch.jit.script(Scriptable()).to(DEVICE).eval(), values(6, 4, 8)
+    expected = model(input)
+    with nn.mc_dropout(model):
+        assert_same(model(rate=0.0, x=input), expected)
+        with pytest.raises(RuntimeError, match="missing value for argument 'x'"):
+            model(rate=0.0)
+    assert model.calls == 2 and model.norm.num_batches_tracked == 0
+
+
+@pytest.mark.torchscript
+def test_torchscript_can_be_made_and_loaded_on_any_thread_while_a_block_is_open():
+    def scripted_and_loaded():
+        torch.jit.save(torch.jit.script(torch.nn.Dropout().eval()), file := io.BytesIO())
+        return torch.jit.load(io.BytesIO(file.getvalue())).training
+
+    with nn.mc_dropout(torch.nn.Dropout().eval()) as model, concurrent.futures.ThreadPoolExecutor() as pool:
+        assert has_spread(model) and [scripted_and_loaded(), pool.submit(scripted_and_loaded).result()] == [False] * 2

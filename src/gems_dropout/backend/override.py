@@ -43,7 +43,7 @@ class Override:
         self._native: Any = None
 
     def check_available(self) -> None:
-        if not self.is_on and torch_private.any_overridden(self.places):
+        if torch_private.any_overridden(self.places):
             raise RuntimeError(
                 f"another library already overrides aten::{self.op.name} for {' or '.join(self._registration.keys)}. "
                 f"Switch that override off, or leave the op to it with unused=[{self.op.name!r}]"
@@ -54,7 +54,6 @@ class Override:
             self._min_elements, self._decider = min_elements, decider_for(self.op, min_elements)
         if not self._registration.is_registered:
             self._register()
-        torch_private.claim(self.places)
         self.is_on, self._recorders = True, recorders
         if self._native:
             self._native.switch_on(min(min_elements, 2**63 - 1), bool(recorders))
@@ -63,11 +62,14 @@ class Override:
         """An idle override stays registered and passes calls on."""
         if self.is_on:
             self.is_on, self._recorders = False, ()
-            torch_private.disclaim(self.places)
             if self._native:
                 self._native.switch_off()
         # The dispatcher's table is not thread-safe, so the override also idles while other threads use it.
         if not may_idle and self._registration.is_registered and not has_other_callers():
+            self.unregister()
+
+    def unregister(self) -> None:
+        if self._registration.is_registered:
             if self._native:
                 self._registration.keep_kernels_a_while()
                 self._native.uncover()

@@ -11,6 +11,7 @@ import torch
 
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.targets import target
+from gems_dropout.stock.rivals import OwnLibrary
 from gems_dropout.stock.table import AtenOp
 
 AtenKernel = Callable[..., object]  # kernel(keyset, *arguments)
@@ -48,7 +49,7 @@ class Registration:
 
     @functools.cached_property
     def _libraries(self) -> dict[str, torch.library.Library]:
-        return {key: torch.library.Library("aten", "IMPL") for key in self.keys}
+        return {key: OwnLibrary("aten", "IMPL") for key in self.keys}
 
     def register(self) -> None:
         for key, kernel in self._kernels.items():
@@ -56,6 +57,7 @@ class Registration:
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 self._libraries[key].impl(self._op, kernel, key, with_keyset=True)
             torch_private.route_tracing(self._op, key, around_override=True)
+        torch_private.disclaim(self.names)
         self.is_registered = True
 
     def keep_kernels_a_while(self) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 from gems_dropout.backend.call_log import Recorder
@@ -14,8 +15,9 @@ from gems_dropout.runtime import language
 from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.replayers.native import loading
+from gems_dropout.runtime.replayers.planned_function import forget_plans
 from gems_dropout.runtime.targets import target, warn_of_lack
-from gems_dropout.stock import recomputation
+from gems_dropout.stock import recomputation, rivals
 from gems_dropout.stock.table import OPS, select
 
 _ALL_OPS = frozenset(OPS)
@@ -64,6 +66,46 @@ overrides = {name: Override(op) for name, op in OPS.items()}
 _ALL_PLACES = frozenset().union(*[override.places for override in overrides.values()])
 
 
+def _warn_of_ceding(ops: set[str]) -> None:
+    message = (
+        f"gems_dropout: another library has registered a kernel that takes the calls of {' and '.join(sorted(ops))}"
+    )
+    warnings.warn(f"{message}, so those are left to it.", RuntimeWarning, stacklevel=4)
+
+
+announce_ceding: Callable[[set[str]], None] = _warn_of_ceding
+
+
+def _cede(ops: set[str]) -> None:
+    with _lock:
+        in_use = {name for name in ops - rivals.ceded if any(name in level.request.ops for level in _levels)}
+        if in_use:
+            announce_ceding(in_use)
+            rivals.ceded.update(in_use)
+            forget_plans()
+            _apply(is_for_a_block=True)
+        for name in ops:
+            overrides[name].unregister()  # An idle one would pass its calls to stock, and not to the new kernel.
+
+
+def _load(request: _Request) -> None:
+    if request.ops:
+        loading.is_native()
+    if request.compiled:
+        inductor_hook.is_available()
+
+
+def _start_late() -> None:
+    """The overrides were registered without the native replayer, which has to see stock's kernels."""
+    with _lock:
+        for override in overrides.values():
+            override.switch_off(may_idle=True)
+            override.unregister()
+        for level in _levels:
+            _load(level.request)
+        _apply(is_for_a_block=False)
+
+
 def _prepare(request: _Request) -> Recorder | None:
     """Everything that can fail, before anything changes."""
     if torch_private.any_overridden(_ALL_PLACES):
@@ -71,26 +113,31 @@ def _prepare(request: _Request) -> Recorder | None:
             if name in request.ops:
                 override.check_available()
     if not target.lack():
-        if request.ops:
-            loading.is_native()
-        if request.compiled:
-            inductor_hook.is_available()
+        _load(request)
     elif request.ops:
         warn_of_lack("there is nothing to serve")
-    return request.start_recording()
+        target.when_a_gpu_starts(_start_late)
+    recorder = request.start_recording()
+    if request.ops and not language.absence:
+        rivals.watch_registrations(_cede)
+    if rivals.ceded & request.ops:
+        rivals.ceded.difference_update(request.ops)
+        forget_plans()
+    return recorder
 
 
 def _apply(*, is_for_a_block: bool) -> None:
     """Blocks come and go in every step, so the native overrides, which cost next to nothing, idle between them."""
     request, is_native = _levels[-1].request, loading.module is not None
     recorders = tuple([level.recorder for level in _levels if level.recorder])
-    inductor_hook.served = request.ops if request.compiled else frozenset()
+    ops = request.ops - rivals.ceded
+    inductor_hook.served = ops if request.compiled else frozenset()
     draws.recorders = recorders
     least = request.min_elements
     if least is None:
         least = 0 if is_native else target.python_min_elements
     for name, override in overrides.items():
-        if name in request.ops and not language.absence:
+        if name in ops and not language.absence:
             override.switch_on(least, recorders)
         else:
             override.switch_off(may_idle=is_native and is_for_a_block)
@@ -212,6 +259,12 @@ class use_gems(contextlib.ContextDecorator):
             level = _innermost_of_this_thread(self._open) or self._open[-1]
             self._open.remove(level)
             _close(level)
+
+
+def taken_ops() -> set[str]:
+    """Those whose calls another library's kernels take already."""
+    names = [name for name, override in overrides.items() if torch_private.any_overridden(override.places)]
+    return set().union(*map(rivals.reaching, names))
 
 
 def all_registered_keys() -> list[str]:

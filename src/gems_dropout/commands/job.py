@@ -15,8 +15,8 @@ from types import FrameType
 import filelock
 import torch
 
+from gems_dropout.backend import switch
 from gems_dropout.backend.stats import reset_stats, stats
-from gems_dropout.backend.switch import enable
 from gems_dropout.commands.messages import Options, ProcessReport, say
 from gems_dropout.commands.summary import summary
 from gems_dropout.comparing.optimizers import JobComparison
@@ -26,6 +26,7 @@ from gems_dropout.fusion.automatic import AutomaticFusion
 from gems_dropout.fusion.settings import Settings
 from gems_dropout.recompute.scope import current_scope, recompute_outputs
 from gems_dropout.runtime.targets import target
+from gems_dropout.stock import rivals
 from gems_dropout.stock.fused_calls import bytes_not_saved
 
 
@@ -68,7 +69,9 @@ class _Process:
         self._fusion: AutomaticFusion | None = None
         self._comparison: JobComparison | None = None
         self._steps_before_fork = 0
-        if not lack:
+        if lack:
+            target.when_a_gpu_starts(self._switch_on_late)
+        else:
             self._switch_on(options)
         self._locks: list[filelock.BaseFileLock] = []  # A forked child must not release its parent's.
         self._file: Path | None = None
@@ -78,8 +81,18 @@ class _Process:
         # In a child that it has forked, multiprocessing forgets all finalizers.
         multiprocessing.util.register_after_fork(self, _Process._report_at_exit)
 
+    def _switch_on_late(self) -> None:
+        try:
+            self._switch_on(self._options)
+            self._lack = None
+        except Exception as error:  # It would end the job's first use of its GPU.
+            self._lack = str(error)
+
     def _switch_on(self, options: Options) -> None:
-        enable(min_elements=options.min_elements, compiled=options.compiled)
+        switch.announce_ceding = lambda ops: None  # The summary says so.
+        taken = switch.taken_ops()
+        switch.enable(unused=taken, min_elements=options.min_elements, compiled=options.compiled)
+        rivals.ceded.update(taken)
         if options.fuse:
             self._fusion = AutomaticFusion(Settings(options.even_at_zero, options.skip_dropped), options.exclude)
         recomputing = _recomputing() if options.recompute_outputs else None
@@ -131,13 +144,14 @@ class _Process:
             why_not_compared=unfinished,
             is_interpreted=not target.has_stock,
             lack=self._lack,
+            ceded=sorted(rivals.ceded),
         )
 
     def _hand_in(self, report: ProcessReport, file: Path) -> None:
         """A DataLoader starts new workers in every epoch, so one that has nothing to tell leaves nothing."""
         is_a_worker = multiprocessing.parent_process() is not None
         has_trained = self._comparison is not None and self._comparison.steps_done > self._steps_before_fork
-        if report.has_calls or has_trained or (report.sites and not is_a_worker):
+        if report.has_calls or has_trained or ((report.sites or report.ceded) and not is_a_worker):
             return report.write(file)
         if not is_a_worker:
             report.write(file.with_name("idle.json"))

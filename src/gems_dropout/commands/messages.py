@@ -56,6 +56,7 @@ class ProcessReport:
     why_not_compared: str | None
     is_interpreted: bool
     lack: str | None  # why nothing could be served
+    ceded: list[str]  # the ops that were left to the job's own kernels
 
     @property
     def has_calls(self) -> bool:

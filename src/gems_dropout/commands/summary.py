@@ -18,6 +18,8 @@ def _why_nothing_was_served(reports: Sequence[ProcessReport], options: Options, 
         return "none had anything to drop, as in eval or at p = 0"
     if lacks := sorted({report.lack for report in reports if report.lack}):
         return f"there was nothing to serve, because {'; '.join(lacks)}"
+    if any(report.ceded for report in reports):
+        return "no dropout call reached the ops that were left to us"
     if lost:
         return "the processes that reported made none"
     if not reports:
@@ -70,6 +72,8 @@ def summary(reports: Sequence[ProcessReport], options: Options, *, lost: int = 0
     lines += [f"\n{rows}" for rows in (sites.rows(), ops.rows()) if rows]
     if not ops.served_calls and not any(site.fused_calls for site in sites):
         lines.append(f"gems-dropout: no call was served: {_why_nothing_was_served(reports, options, lost)}.")
+    if ceded := sorted({name for report in reports for name in report.ceded}):
+        lines.append(f"gems-dropout: the job registered kernels of its own, which took over {', '.join(ceded)}.")
     if lost:
         lines.append(f"gems-dropout: the counts of {counted(lost, 'process')} that did not exit normally are missing.")
     return "\n".join([*lines, *_unmatched(reports, options), *_comparison(reports, options)])

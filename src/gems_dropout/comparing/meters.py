@@ -46,7 +46,8 @@ class Meter:
         return torch.cuda.current_stream(self._gpu).record_event(torch.cuda.Event(enable_timing=True))
 
     def _note_input(self, module: torch.nn.Module, arguments: tuple) -> None:
-        if tensors := [each for each in arguments if isinstance(each, torch.Tensor)]:
+        tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+        if tensors and not torch.compiler.is_compiling():
             self._stop_waiting()
             self._step.size += tensors[0].numel()
             self._step.has_evaluated |= not torch.is_grad_enabled()

@@ -47,7 +47,7 @@ def compare(model: torch.nn.Module, step: Callable[[], object], **fuse_settings:
     with _ours(model, fuse_settings), contextlib.closing(Rounds("gems_dropout")) as rounds:
         for _ in trange(STEPS, desc="comparing", leave=False):
             step()
-            if torch_private.graphs_compiled() > graphs:
+            if torch_private.graphs_compiled() > graphs and torch_private.is_any_captured(model.parameters()):
                 return Comparison(COMPILED)
             rounds.end_step(meter)
     return rounds.result()

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from gems_dropout.ops.common.checks import check_floating, check_writable, is_distributed
@@ -15,6 +16,12 @@ def check_probability(p: object) -> None:
         raise TypeError(f"p must be a number, but got {type(p).__name__}")
     if not 0 <= p <= 1:  # type: ignore[operator]
         raise ValueError(f"p has to be between 0 and 1, but got {p}")
+
+
+def module_probability(p: float) -> float:
+    """Checked, and as Python's own float. Dynamo would take one of NumPy's for a tensor."""
+    check_probability(p)
+    return float(p) if isinstance(p, np.floating) else p
 
 
 def either_probability(p: float, drop_prob: float | None) -> float:

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Container, Sequence
@@ -15,6 +17,15 @@ from gems_dropout.fusion.installing import asked_settings, fuse_modules, is_rule
 from gems_dropout.fusion.records import Record, records
 from gems_dropout.fusion.reporting.sites import Site, merged, record_for, site_of
 from gems_dropout.fusion.settings import DEFAULTS, Settings
+from gems_dropout.runtime.private.torch_private import CHILDREN
+
+
+def _only_holds(module: torch.nn.Module) -> bool:
+    return type(module).forward is torch.nn.Module.forward
+
+
+def _is_in_a_forward() -> bool:
+    return any(frame.f_code.co_name == "forward" for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 class AutomaticFusion:
@@ -48,14 +59,26 @@ class AutomaticFusion:
             self._note(module)
 
         def note_owner(module: torch.nn.Module, name: str, parameter: object) -> None:
-            if not torch.compiler.is_compiling() and id(module) not in self._names:
+            if not torch.compiler.is_compiling() and id(module) not in self._names and not _only_holds(module):
+                self._note(module)
+
+        def note_parent(module: torch.nn.Module, name: str, child: object) -> None:
+            if not torch.compiler.is_compiling() and not self._only_regroups(module, name, child):
                 self._note(module)
 
         torch.nn.Module.__setstate__ = set_state  # type: ignore[method-assign, assignment]
         torch.nn.Module.__getstate__ = get_state  # type: ignore[method-assign, assignment]
-        registry.register_module_module_registration_hook(lambda module, name, child: self._note(module))
+        registry.register_module_module_registration_hook(note_parent)
         registry.register_module_parameter_registration_hook(note_owner)
         self._await_call()
+
+    def _only_regroups(self, module: torch.nn.Module, name: str, child: object) -> bool:
+        """As a slice of a container does, which many models take in each forward."""
+        if id(child) not in self._names:
+            return False
+        if id(module) in self._names:
+            return vars(module)[CHILDREN].get(name) is child
+        return _only_holds(module) or _is_in_a_forward()
 
     def _note(self, module: torch.nn.Module) -> None:
         if not torch.compiler.is_compiling():

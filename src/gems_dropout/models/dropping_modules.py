@@ -5,6 +5,8 @@ import re
 
 import torch
 
+from gems_dropout.models.flag_reads import Purpose
+
 _SUFFIX = r"(\d+[dD]?|V\d+|Nd|Layer)?$"
 _DROPS = "(Dropout|DropPath|DropBlock|DropConnect|StochasticDepth)"
 _ATTENDS = "(Attention|Attn|MHA)"
@@ -19,8 +21,20 @@ class Role(enum.Enum):
     UNKNOWN = enum.auto()
 
 
+def means_dropout(role: Role, purpose: Purpose) -> bool:
+    """For one read of the flag."""
+    return purpose is Purpose.DROPOUT or role is Role.DROPS or (role is Role.ATTENDS and Purpose.OTHER not in purpose)
+
+
 def _is_named(module: torch.nn.Module, pattern: str) -> bool:
     return any(re.search(pattern, each.__name__) for each in type(module).__mro__)
+
+
+def role_of_name(name: str) -> Role:
+    """For a class in TorchScript. In eval, torch's encoder takes a path that has no dropout."""
+    if re.search(_DROPS + _SUFFIX, name):
+        return Role.DROPS
+    return Role.ATTENDS if re.search(f"({_ATTENDS}|TransformerEncoder){_SUFFIX}", name) else Role.UNKNOWN
 
 
 def role_of(module: torch.nn.Module) -> Role:

@@ -17,7 +17,7 @@ MAX_CALL_DEPTH = 3
 _ATTENTION = "scaled_dot_product_attention"
 _ATTENTIONS_P = 4  # among its arguments
 _DROPS = re.compile(r"(?<!layer)(?<!layer_)drop|stochastic_depth|^multi_head_attention_forward$|^(lstm|gru|rnn_\w+)$")
-_DOES_MORE = re.compile(r"^(rand|uniform|bernoulli|normal_?$)|(batch|instance)_norm|checkpoint|rrelu")
+DOES_MORE = re.compile(r"^(rand|uniform|bernoulli|normal_?$)|(batch|instance)_norm|checkpoint|rrelu")
 _CONVERTS = frozenset({"bool", "float", "int"})
 
 
@@ -28,7 +28,7 @@ class Purpose(enum.Flag):
     OTHER = enum.auto()  # such as LayerDrop, or running statistics
 
 
-def _any_of(purposes: Iterable[Purpose]) -> Purpose:
+def any_of(purposes: Iterable[Purpose]) -> Purpose:
     return functools.reduce(Purpose.__or__, purposes, Purpose.NONE)
 
 
@@ -84,7 +84,7 @@ class _Flow:
                     self.of_value(parent) if isinstance(parent, ast.expr) else Purpose.NONE
                 )
             case ast.IfExp(_, first, second) if ast.Call in (type(first), type(second)):
-                dropping = _any_of(map(self._of_operand, (first, second)))
+                dropping = any_of(map(self._of_operand, (first, second)))
                 return self._other_effects(parent) | _as_number(dropping | self.of_value(parent))
             case ast.IfExp() | ast.BinOp():
                 return self._other_effects(parent) | _as_number(self.of_value(parent))
@@ -100,7 +100,7 @@ class _Flow:
             return Purpose.NONE
         self._followed.add((scope, name))
         found = [each for each in ast.walk(scope) if name in (getattr(each, "id", None), getattr(each, "attr", None))]
-        return _any_of(self.of_value(each) for each in found if type(getattr(each, "ctx", None)) is ast.Load)
+        return any_of(self.of_value(each) for each in found if type(getattr(each, "ctx", None)) is ast.Load)
 
     def _of_targets(self, assignment: ast.AST) -> Purpose:
         purpose = Purpose.NONE
@@ -120,7 +120,7 @@ class _Flow:
         self._followed.add((function, ""))
         uses = [each for each in self._file.nodes if name in (getattr(each, "id", None), getattr(each, "attr", None))]
         results = [call if getattr(call := self._file.parents[each], "func", None) is each else each for each in uses]
-        return _any_of(map(self.of_value, results)) or Purpose.UNKNOWN
+        return any_of(map(self.of_value, results)) or Purpose.UNKNOWN
 
     def _resolved(self, node: ast.AST) -> object:
         if isinstance(node, ast.Attribute):
@@ -138,7 +138,7 @@ class _Flow:
         is_attentions_p = place in ("p", _ATTENTIONS_P) and name.endswith("attention")
         if is_attentions_p or _DROPS.search(name) or _DROPS.search(str(place)):
             return Purpose.DROPOUT
-        if _DOES_MORE.search(name):
+        if DOES_MORE.search(name):
             return Purpose.OTHER
         return self.of_value(call) if name in _CONVERTS else self._of_parameter(call, name, place)
 
@@ -157,12 +157,12 @@ class _Flow:
 
     def _other_effects(self, node: ast.AST) -> Purpose:
         calls = [each for each in ast.walk(node) if isinstance(each, ast.Call)]
-        return Purpose.OTHER if any(_DOES_MORE.search(self._callee_name(each)) for each in calls) else Purpose.NONE
+        return Purpose.OTHER if any(DOES_MORE.search(self._callee_name(each)) for each in calls) else Purpose.NONE
 
     def _of_operand(self, node: ast.AST | None) -> Purpose:
         """Of computing it at all. Attention that does not drop is the other branch of one that does."""
         if not isinstance(node, ast.Call):
-            return _any_of(map(self._of_operand, ast.iter_child_nodes(node))) if node else Purpose.NONE
+            return any_of(map(self._of_operand, ast.iter_child_nodes(node))) if node else Purpose.NONE
         name, keywords = self._callee_name(node), [each.arg or "" for each in node.keywords]
         if any(map(_DROPS.search, [name, *keywords])) or (name == _ATTENTION and len(node.args) > _ATTENTIONS_P):
             return Purpose.DROPOUT
@@ -178,27 +178,27 @@ class _Flow:
             case ast.Return():
                 return _as_number(self._of_result(self._file.scope_of(statement))) & ~Purpose.UNKNOWN
             case ast.If(_, body, orelse):
-                return _any_of(map(self._of_statement, body + orelse))
+                return any_of(map(self._of_statement, body + orelse))
         return Purpose.NONE if isinstance(statement, ast.Pass) else Purpose.UNKNOWN
 
     def _of_branches(self, choice: ast.If) -> Purpose:
         """A branch that returns makes the rest of its block the other branch."""
         statements = choice.body + choice.orelse
-        if other := _any_of(map(self._other_effects, [choice.test, *statements])):
-            return other | _any_of(map(self._of_statement, statements))
+        if other := any_of(map(self._other_effects, [choice.test, *statements])):
+            return other | any_of(map(self._of_statement, statements))
         block = getattr(self._file.parents[choice], "body", [])
         if isinstance(statements[-1], ast.Return) and not choice.orelse and choice in block:
             rest = block[block.index(choice) + 1 :]
             is_short = len(rest) == 1
             statements = statements + rest if is_short else [*statements, ast.Expr(choice.test)]
-        return _any_of(map(self._of_statement, statements))
+        return any_of(map(self._of_statement, statements))
 
 
 def _guessed_from_bytecode(code: types.CodeType, offset: int) -> Purpose:
     """Without source, a read on a line that names attention or chooses a 0 counts, if the function attends."""
     lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
     named = [each.argval for each in dis.get_instructions(code) if lines.get(each.offset) == lines.get(offset)]
-    if any(isinstance(name, str) and _DOES_MORE.search(name) for name in named):
+    if any(isinstance(name, str) and DOES_MORE.search(name) for name in named):
         return Purpose.OTHER
     is_near = any(name in (0, _ATTENTION) or _DROPS.search(str(name)) for name in named)
     return Purpose.DROPOUT if is_near and _ATTENTION in code.co_names else Purpose.UNKNOWN
@@ -214,7 +214,7 @@ def purpose_of_read(code: types.CodeType, offset: int, names: Mapping[str, objec
         reads = [each for each in reads if each.end_col_offset == column] or reads
     if not reads:
         return _guessed_from_bytecode(code, offset)
-    return _any_of(_Flow(file, names).of_value(each) for each in reads)
+    return any_of(_Flow(file, names).of_value(each) for each in reads)
 
 
 def purposes_in(owner: type) -> Iterator[Purpose]:

@@ -12,6 +12,7 @@ HUGE_NOISE = "more than 2 GiB of noise"
 MISMATCH = "self-check found other bits"
 POSTPONED = "self-check postponed for lack of memory"
 KERNEL_FAILED = "a kernel could not be compiled or loaded"
+CEDED = "another library has registered a kernel for it"
 OTHER_THREADS = "other threads may draw too: use the native replayer, or PyTorch 2.14.1 or later"
 
 # `stats()` shows these however the call came in, and the rest for the backend's calls.
@@ -29,5 +30,6 @@ ALL = (
     HUGE_NOISE,
     MISMATCH,
     POSTPONED,
+    CEDED,
     *FAULTS,
 )

@@ -108,6 +108,7 @@ class Gpu:
         # By device and variant.
         self.kernels: dict[tuple, tuple[CompiledKernel, triton_private.Handle | None, struct.Struct]] = {}
         self._was_seen = False
+        self._waiting: list[Callable[[], None]] = []
 
     def serves(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cuda
@@ -120,6 +121,18 @@ class Gpu:
         """Why no kernel can run. This leaves the driver alone, so a script can still fork or choose its GPUs."""
         self._was_seen = self._was_seen or _may_have_gpu()
         return None if self._was_seen else "there is no GPU, and Triton's interpreter is off"
+
+    def when_a_gpu_starts(self, callback: Callable[[], None]) -> None:
+        """For while there is a `lack`. A process may be shown its GPUs after its imports, as Ray's workers are."""
+        if not self._waiting:
+            torch_private.when_cuda_starts(self._on_start)
+        if callback not in self._waiting:
+            self._waiting.append(callback)
+
+    def _on_start(self) -> None:
+        self._was_seen = True
+        for callback in [] if self.lack() else self._waiting:
+            callback()
 
     def current_device(self) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device())
@@ -257,6 +270,9 @@ class Interpreter:
 
     def lack(self) -> str | None:
         return None
+
+    def when_a_gpu_starts(self, callback: Callable[[], None]) -> None:
+        pass
 
     def current_device(self) -> torch.device:
         return torch.device("cpu")

@@ -7,7 +7,7 @@ from gems_dropout.runtime.checkpoints import in_checkpoint
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.plan import Draft, TensorSpec
 from gems_dropout.runtime.targets import target
-from gems_dropout.stock import selfcheck
+from gems_dropout.stock import rivals, selfcheck
 from gems_dropout.stock.probes import Kind
 from gems_dropout.stock.recomputation import will_be_served_alike
 from gems_dropout.stock.table import AtenOp, Family
@@ -17,6 +17,8 @@ def cleared_revision(op: AtenOp, draft: Draft, input: TensorSpec) -> Revision:
     """That of the running PyTorch, unless the call is declined."""
     if not input.numel:
         raise Declined(reasons.NOTHING_TO_DRAW)
+    if op.name in rivals.ceded:
+        raise Declined(reasons.CEDED)
     check_circumstances(draft)
     kind = Kind(op, draft.device, input.dtype, vector_width(input) if op.has_widths else 1)
     revision = selfcheck.revision_of(kind, may_probe=not draft.is_captured)

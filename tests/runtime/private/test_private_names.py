@@ -219,3 +219,10 @@ def test_a_tensors_hooks_can_be_seen_before_there_are_any():
     doubled.register_hook(seen.append)
     doubled.sum().backward()
     assert len(hooks) == len(seen) == 1
+
+
+def test_a_compiled_models_parameters_are_known(compiler):
+    model = torch.nn.Linear(2, 2)
+    assert not torch_private.is_any_captured(model.parameters())
+    compiler(model, backend="eager")(torch.ones(2))
+    assert torch_private.is_any_captured(model.parameters())

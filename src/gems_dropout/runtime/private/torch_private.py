@@ -40,6 +40,9 @@ gpu_count_without_driver: Callable[[], int] = _find(
     "cuda._device_count_amdsmi" if torch.version.hip else "cuda._device_count_nvml", lambda: -1
 )
 
+# For a process that has not started CUDA. The callback must not queue another.
+when_cuda_starts: Callable[[Callable[[], None]], None] = _find("cuda._lazy_call", lambda callback: None)
+
 # On the current GPU, at a third of the public function's cost.
 empty_strided_cuda: Callable[[tuple, tuple, torch.dtype], torch.Tensor] = _find(
     "_C._dynamo.guards._empty_strided_cuda",
@@ -277,10 +280,6 @@ def any_overridden(names: Iterable[str]) -> bool:
     return not _python_overrides.isdisjoint(names)
 
 
-def claim(names: Iterable[str]) -> None:
-    _python_overrides.update(names)
-
-
 def disclaim(names: Iterable[str]) -> None:
     """Let another library register over these kernels."""
     _python_overrides.difference_update(names)
@@ -292,7 +291,7 @@ def emptied(library: torch.library.Library) -> torch.library.Library:
         library.m.reset()  # type: ignore[union-attr]
         library._op_impls.clear()
     except AttributeError:
-        return torch.library.Library(library.ns, library.kind)  # Dropping the last reference unregisters too.
+        return type(library)(library.ns, library.kind)  # Dropping the last reference unregisters too.
     return library
 
 
@@ -332,6 +331,11 @@ def graphs_compiled() -> int:
     """By `torch.compile` so far. Asking does not import it."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
     return counters["stats"]["unique_graphs"] if "stats" in counters else 0
+
+
+def is_any_captured(parameters: Iterable[torch.Tensor]) -> bool:
+    """Whether `torch.compile` has taken one of them into a graph."""
+    return any("_dynamo_static_input_type" in vars(each) for each in parameters)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -460,3 +464,20 @@ IS_ONLY_FORWARD = "not ({})".format(
 
 def process_group_named(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+# TorchScript
+
+
+def function_from_graph(name: str, graph: Any) -> Any:
+    return torch._C._create_function_from_graph(name, graph)
+
+
+def scripted_argument_names(node: Any) -> list[str]:
+    is_op = node.kind().startswith("aten::") and node.schema().startswith("aten::")
+    return [each.name for each in torch._C.parse_schema(node.schema()).arguments] if is_op else []
+
+
+def scripted_owner(module: torch.nn.Module) -> object:
+    """What its methods give as their `owner`."""
+    return module._c

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from gems_dropout.runtime import reasons
@@ -19,6 +20,11 @@ from gems_dropout.runtime.targets import EmulatedGenerator, Interpreter, target
 
 def _has_served_tensor(arguments: tuple) -> bool:
     return any(isinstance(each, torch.Tensor) and target.serves(each) for each in arguments)
+
+
+def _is_foreign_float(argument: object) -> bool:
+    """A signature holds only Python's own."""
+    return type(argument) is not float and isinstance(argument, (float, np.floating))
 
 
 class PlannedFunction:
@@ -50,13 +56,17 @@ class PlannedFunction:
             if self._native is None:
                 on_target = dataclasses.replace(self._decider, decide=self._decide_on_target)
                 self._native = loading.module.PlannedFunction(self._name, on_target).call
-            return self._native(source, *arguments)
-        if self._builds and not loading.is_settled():
+            result = self._native(source, *arguments)
+        elif self._builds and not loading.is_settled():
             if not _has_served_tensor((source, *arguments)):
                 return NOT_PLAIN
             loading.is_native()
             return self(source, *arguments)
-        return self.in_python(source, *arguments)
+        else:
+            result = self.in_python(source, *arguments)
+        if result is NOT_PLAIN and any(map(_is_foreign_float, arguments)):
+            return self(source, *[float(each) if _is_foreign_float(each) else each for each in arguments])  # type: ignore[arg-type]
+        return result
 
     def _decide_on_target(self, *arguments: object) -> Plan:
         if not _has_served_tensor(arguments):
