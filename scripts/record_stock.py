@@ -10,7 +10,7 @@ import torch
 
 import recordings
 from gems_dropout.runtime.targets import target
-from gems_dropout.stock import probes
+from gems_dropout.stock import attention_probes, probes
 from gems_dropout.stock.table import OPS
 
 
@@ -24,6 +24,10 @@ def fingerprints(device: torch.device) -> str:
         for op in OPS.values()
         for kind in probes.kinds_of(op, device)
     }
+    for kind in attention_probes.kinds_on(device):
+        found[kind.name] = attention_probes.fingerprint(
+            kind, functools.partial(attention_probes.call_stock, kind.backend)
+        )
     return json.dumps(machine() | {"fingerprints": found}, indent=1)
 
 

@@ -16,7 +16,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # Importing bitsandbytes would ask the hub f
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
-pytest.register_assert_rewrite("accuracy", "adapters", "compiled_runs", "contracts", "fusing", "helpers")
+pytest.register_assert_rewrite("accuracy", "adapters", "compiled_runs", "contracts", "fusing", "helpers", "sdpa")
 
 import gems_dropout  # noqa: E402
 from gems_dropout.runtime import generator  # noqa: E402

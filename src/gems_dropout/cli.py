@@ -37,6 +37,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
         help="run an unchanged job with the backend on in each of its Python processes",
         usage="%(prog)s [options] (script.py | -m module | -- command) [arguments]",
     )
+    of_run.add_argument("--attention", action="store_true", help="serve the dropout inside SDPA too")
     of_run.add_argument("--fuse", action="store_true", help="fuse each model when it is first called")
     of_run.add_argument(EXCLUDE, action="append", default=[], metavar="NAME", help="leave these modules unfused")
     of_run.add_argument("--even-at-zero", action="store_true", help="fuse LoRA layers that drop nothing too")

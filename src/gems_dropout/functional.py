@@ -30,6 +30,8 @@ from gems_dropout.explicit.sharding import replicated_like, shards_of, splits_pr
 from gems_dropout.ops.common.checks import check_floating
 from gems_dropout.ops.fused import operands
 from gems_dropout.ops.fused.dropout_add_norm import DROPOUT_ADD_NORM, NormArguments
+from gems_dropout.ops.fused.dropout_attention import DROPOUT_ATTENTION, DropoutAttentionCall
+from gems_dropout.ops.fused.dropout_attention.formulas import for_each_head
 from gems_dropout.ops.fused.dropout_linear import DROPOUT_LINEAR, LinearCall
 from gems_dropout.ops.fused.fused_dropout import FUSED_DROPOUT, FusedDropoutCall
 from gems_dropout.ops.fused.softmax_dropout_matmul import SOFTMAX_DROPOUT_MATMUL, AttentionArguments
@@ -45,6 +47,7 @@ __all__ = [
     "drop_path",
     "dropout",
     "dropout_add_norm",
+    "dropout_attention",
     "dropout_linear",
     "feature_alpha_dropout",
     "feature_dropout",
@@ -55,6 +58,7 @@ __all__ = [
 
 _FUSED_DROPOUT = KeyedOp(FUSED_DROPOUT)
 _DROPOUT_ADD_NORM = KeyedOp(DROPOUT_ADD_NORM)
+_DROPOUT_ATTENTION = KeyedOp(DROPOUT_ATTENTION)
 _DROPOUT_LINEAR = KeyedOp(DROPOUT_LINEAR)
 _SOFTMAX_DROPOUT_MATMUL = KeyedOp(SOFTMAX_DROPOUT_MATMUL)
 
@@ -322,3 +326,36 @@ def softmax_dropout_matmul(
     dropped = dropout(plain_logits(scores, call.scale, bias).softmax(-1), **dropping._asdict())
     output = cast(dropped, dtype) @ cast(values, dtype)
     return (output, dropped) if return_weights else output
+
+
+def dropout_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    bias: torch.Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    key: Key | None = None,
+    generator: torch.Generator | None = None,
+) -> torch.Tensor:
+    """`dropout(softmax(q @ k.mT * scale + bias, -1)) @ v`, which neither makes nor saves anything of the scores' size.
+
+    The mask is `keep_mask((..., queries, keys), p, key)`. The rest is as in SDPA: a bool `bias` is True where a key
+    counts, `causal` lets query `i` see the keys up to `i`, and a query that sees none gives 0. `k` and `v` may have
+    fewer heads than `q`.
+    """
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_floating(name, tensor)
+    if dtype := autocast_type(q, q.device.type):
+        q, k, v = (each if each.dtype == torch.float64 else cast(each, dtype) for each in (q, k, v))
+    tf32, dropping = not torch.compiler.is_compiling() and uses_tf32(q.dtype), _dropping(p, training, key, generator)
+    call = DropoutAttentionCall(q, k, v, bias, causal, scale, tf32)
+    if type(output := _DROPOUT_ATTENTION.eagerly(call, dropping)) is not Declined:
+        return output
+    if not call.has_kernel_shapes():
+        q = q.expand(*call.batch_shape(), -1, -1)
+        call = call.replaced(input=q, keys=for_each_head(k, q.shape[-3:-2]), values=for_each_head(v, q.shape[-3:-2]))
+    return _DROPOUT_ATTENTION.through_library(call, dropping)[0]

@@ -26,6 +26,7 @@ FUNCTIONS = {
     "norm": lambda x, **key: functional.dropout_add_norm(x, None, parameter(x), p=0.3, **key),
     "linear": lambda x, **key: functional.dropout_linear(x, weight_for(x), None, 0.3, **key),
     "attention": lambda x, **key: functional.softmax_dropout_matmul(x, weight_for(x).T, 0.3, bias=parameter(x), **key),
+    "whole attention": lambda x, **key: functional.dropout_attention(x, x.sin(), x.cos(), 0.3, causal=True, **key),
 }
 every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 
@@ -39,7 +40,10 @@ def op_arguments():
     total = values(6, 8)
     moments = torch.stack([total.mean(-1), (total.var(-1, correction=0) + 1e-5).rsqrt()], -1)
     attended = values(6, 3), None, total, values(8, 3), None, values(6), values(6), values(6, 3), values(6)
+    factors, keys_mask = (values(6, 4), values(8, 4), values(8, 4, seed=1)), (True, None, *mask)
     return {
+        "dropout_attention": (*[each.clone().requires_grad_() for each in factors], columns(), *keys_mask),
+        "dropout_attention_backward": (factors[0], *factors, None, True, None, factors[0], values(6), False, *mask),
         "keep_mask": (key_of(3), [6, 8], 0.3, [8, 1], 0),
         "key_from_int": (1, 2, DEVICE),
         "dropout": (rows(), key_of(3), 0.3, "alpha", [1, 0], 0),

@@ -99,7 +99,7 @@ def test_the_report_foresees_eager_attention_and_sdpa_is_left_alone(launches, na
     assert attention_sites(gems_dropout.fuse(family(name)))
     model = gems_dropout.fuse(family(name, "sdpa"))
     call(model)
-    assert not attention_sites(model) and "softmax_dropout_matmul_kernel" not in launches
+    assert not attention_sites(model) and "dropout_attention_kernel" not in launches
 
 
 def _masks(kind):

@@ -23,7 +23,13 @@ def test_attention_fits_64_kb_of_shared_memory(target):
     assert len(sizes) == 3 * len(compile_kernels.ON_A_SMALL_CHIP) and max(sizes) <= 2**16
 
 
-@pytest.mark.parametrize("target", compile_kernels.TARGETS)
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "gfx942"])
+def test_attention_with_queries_and_keys_fits_the_chips_shared_memory(target):
+    sizes = [kernel["shared"] for kernel in compiled(target, "--products")]
+    assert len(sizes) == 6 * len(compile_kernels.PRODUCTS) and max(sizes) <= compile_kernels.SHARED_BYTES[target]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_every_kernel_compiles_without_a_gpu(target):
     kernels = compiled(target, *["--quick"] * (target != "sm_90"))
     defined = {

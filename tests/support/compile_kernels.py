@@ -1,9 +1,10 @@
-"""Compiles every kernel, on every walk, for a GPU that may be absent: `compile_kernels.py sm_90 [--quick|--small]`.
+"""Compiles every kernel, on every walk, for a GPU that may be absent: `compile_kernels.py sm_90 [OPTION]`.
 
 It makes an H100's plans for untouched CPU memory, compiles their launches, and prints a JSON line for each. It must
 run without TRITON_INTERPRET, and with GEMS_DROPOUT_NATIVE=0.
 """
 
+import functools
 import itertools
 import json
 import re
@@ -23,12 +24,16 @@ from gems_dropout.fusion.patterns.pattern import Around
 from gems_dropout.fusion.records import Record
 from gems_dropout.fusion.saved_inputs import Watch
 from gems_dropout.fusion.steps import AddStep, DropPathStep, NormStep
+from gems_dropout.ops.attention.attending import Operands, problem_of
+from gems_dropout.ops.attention.backward_kernels import dropout_attention_queries_kernel
 from gems_dropout.ops.common import launching
 from gems_dropout.ops.common.elementwise import empty_like
 from gems_dropout.ops.common.redrawing import Keeps, Serving
 from gems_dropout.ops.fused.dropout_linear.kernels import dropout_linear_kernel
 from gems_dropout.ops.fused.fused_dropout.activations import ACTIVATIONS
-from gems_dropout.ops.fused.softmax_dropout_matmul.backward_kernels import softmax_dropout_matmul_means_kernel
+from gems_dropout.ops.sdpa.calls import Backend, SdpaCall
+from gems_dropout.ops.sdpa.fused_backends import plan_efficient
+from gems_dropout.ops.sdpa.whole import plan_whole
 from gems_dropout.recompute.fingerprints import Auditor
 from gems_dropout.rng.keys import ToBeDrawn
 from gems_dropout.rng.stock_stream import Revision, draw_fused
@@ -46,6 +51,7 @@ from gems_dropout.tiling.vectors import Route
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_86": GPUTarget("cuda", 86, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
@@ -162,6 +168,24 @@ def fused_attention(queries=512, keys=512, width=64, dtype=torch.bfloat16):
     torch.autograd.grad(results, tensors, [*map(torch.empty_like, results)])
 
 
+def whole_attention(length=512, depth=64, dtype=torch.bfloat16):
+    def function(q, k, v, bias):
+        return functional.dropout_attention(q, k, v, 0.1, bias=bias)
+
+    shapes = [(2, 3, length, depth)] * 3 + [(3, length, length)]
+    with_backward(function, *[empty(*shape, dtype=dtype) for shape in shapes])
+
+
+def sdpa(planner, backend, *, is_captured=False):
+    tensors = [empty(2, 3, 512, 64).requires_grad_(planner is plan_whole) for _ in range(3)]
+    operands = Operands(*itertools.starmap(spec_of, enumerate(tensors)), None)
+    call = SdpaCall(backend, operands, problem_of(operands, diagonal=None), 0.1, 0.125)
+    device = torch.device("cpu")
+    loaded = LoadedPlan(planner(Draft(target.chip(device), device, 3, is_captured=is_captured), call), device)
+    if (output := python_replayer.run(loaded, tensors)[0]).requires_grad:
+        output.backward(torch.empty_like(output))
+
+
 def planned(planner, *, is_captured):
     """For plans that only a backend or a GPU's generator would ask for."""
     input = maps().requires_grad_()
@@ -230,6 +254,8 @@ FAST = {
     "stochastic depth and norm": lambda: stochastic_depth(has_norm=True),
     "attention": attention,
     "fused attention": fused_attention,
+    "whole attention": whole_attention,
+    "flash": lambda: sdpa(plan_whole, Backend.FLASH_ATTENTION),
 }
 OTHERS = {
     "fp64": lambda: ops.alpha_dropout(maps(dtype=torch.float64), 0.1),
@@ -254,6 +280,10 @@ OTHERS = {
     "fingerprints": fingerprints,
     "odd attention": lambda: fused_attention(101, 509, 40, torch.float16),
     "fp32 attention": lambda: attention(dtype=torch.float32),
+    "efficient in a graph": lambda: sdpa(
+        functools.partial(plan_efficient, computes_logsumexp=True), Backend.EFFICIENT_ATTENTION, is_captured=True
+    ),
+    "math": lambda: sdpa(plan_whole, Backend.MATH),
     "idle quarter": lambda: norm("rms", 2560),
     "fp16 norm": lambda: norm("layer", 768, torch.float16),
     "rms norm": lambda: norm("rms", 101, torch.float64),
@@ -267,6 +297,12 @@ ON_A_SMALL_CHIP = {
     "wide fp32": lambda: attention(width=256, dtype=torch.float32),
     "odd rows": lambda: attention(509, 128, torch.float16),
 }
+# Those of each size where the scores are a product, which sm_86 and gfx942 must hold too.
+PRODUCTS = {
+    f"{depth} {dtype}": functools.partial(whole_attention, 333, depth, dtype)
+    for depth, dtype in [(64, torch.float16), (128, torch.bfloat16), (256, torch.float16), (64, torch.float32)]
+}
+SHARED_BYTES = {"sm_80": 163 * 1024, "sm_86": 99 * 1024, "sm_90": H100.shared_memory_bytes, "gfx942": 2**16}
 # These are slow, and add no kernel, dtype or kind of product to the rest.
 SLOW = {"rms norm", "frozen weight", "idle quarter", "fp16 norm", *ACTIVATIONS} - {"gelu"}
 
@@ -291,7 +327,7 @@ def describe(case, launch, compiled):
     stores = re.findall(r"st\.global\S*", compiled.asm.get("ptx", ""))
     loads = re.findall(r"ld\.global\S*|cp\.async\.cg\S*", compiled.asm.get("ptx", ""))
     wide = [any(".v4.b32" in each or "cp.async" in each for each in accesses) for accesses in (loads, stores)]
-    if launch.kernel in (dropout_linear_kernel, softmax_dropout_matmul_means_kernel):
+    if launch.kernel in (dropout_linear_kernel, dropout_attention_queries_kernel):
         wide.pop()  # It stores only its narrow output.
     agree = "ptx" not in compiled.asm or parameters_agree(launch, compiled.asm["ptx"])
     return {
@@ -321,7 +357,10 @@ def compile_all(gpu, cases, report, chip=H100):
 
 if __name__ == "__main__":
     chosen = {name: run for name, run in (FAST | OTHERS).items() if "--quick" not in sys.argv or name not in SLOW}
-    chosen, chip = (
-        (ON_A_SMALL_CHIP, H100._replace(shared_memory_bytes=2**16)) if "--small" in sys.argv else (chosen, H100)
-    )
+    chip = H100
+    if "--small" in sys.argv:
+        chosen, chip = ON_A_SMALL_CHIP, H100._replace(shared_memory_bytes=2**16)
+    if "--products" in sys.argv:
+        gpu = sys.argv[1]
+        chosen, chip = PRODUCTS, H100._replace(shared_memory_bytes=SHARED_BYTES[gpu], is_hopper=gpu == "sm_90")
     compile_all(sys.argv[1], chosen, lambda *compiled: print(json.dumps(describe(*compiled)), flush=True), chip)

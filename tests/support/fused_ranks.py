@@ -14,7 +14,8 @@ from torch.distributed.fsdp import fully_shard
 
 import gems_dropout
 from fusing import patterns_run, seeded, stock
-from helpers import DEVICE, ON_GPU, values
+from helpers import DEVICE, ON_GPU, served, values
+from sdpa import NAME, serving
 from stochastic_depth import WIDTH, Residual
 
 
@@ -37,12 +38,12 @@ def sharded(model):
     return model
 
 
-def trained(model, width=16):
+def trained(model, width=16, backend=stock):
     """This rank's part of each parameter, after three steps."""
     optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=0.01)
     torch.manual_seed(dist.get_rank())
     for _ in range(3):
-        with stock():
+        with backend():
             model(values(4, 6, width, seed=dist.get_rank())).sin().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -56,6 +57,13 @@ def check(make, distribute):
         assert len(patterns_run(model)) == 2 + (make is adapted_encoder), gems_dropout.fusion_report(model)
         trained(gems_dropout.unfuse(model))
         assert not any(site.pattern or site.fused_calls for site in gems_dropout.fusion_report(model))
+
+
+def check_attention(distribute):
+    gems_dropout.reset_stats()
+    ours = trained(distribute(seeded(encoder)), backend=serving)
+    torch.testing.assert_close(ours, trained(distribute(seeded(encoder))), rtol=1e-4, atol=1e-4)
+    assert served(NAME) == 6
 
 
 class AddsInPlace(nn.Module):
@@ -111,6 +119,7 @@ if __name__ == "__main__":
         check(make, distribute)
     for distribute in ways:
         check_skipping(distribute)
+        check_attention(distribute)
     if sharded in ways:
         check_sharded_blocks()
     dist.destroy_process_group()

@@ -174,6 +174,25 @@ def dropout_linear_takes_sharded_rows_and_columns(line, grid):
 
 
 @check
+def whole_attention_keeps_its_mask_when_sharded_by_batch_or_head(line, grid):
+    def attend(q, k, v, bias):
+        return functional.dropout_attention(q, k, v, 0.3, bias=bias, causal=True, key=1)
+
+    tensors = [leaf(4, 8, 5, 16), leaf(4, 4, 7, 16, seed=1), leaf(4, 4, 7, 16, seed=2), leaf(4, 8, 5, 7, seed=3)]
+    expected = [whole := attend(*tensors), *torch.autograd.grad(whole, tensors, whole)]
+    for mesh, placements in [(line, [Shard(0)]), (line, [Shard(1)]), (grid, [Shard(0), Shard(1)])]:
+        leaves = [shard(each, mesh, placements) for each in tensors]
+        output = attend(*leaves)
+        for ours, theirs in zip([output, *torch.autograd.grad(output, leaves, output)], expected, strict=True):
+            torch.testing.assert_close(ours.to_local(), shard(theirs, mesh, placements).to_local())
+    replicated = [shard(each, line, [Replicate()]) for each in tensors]
+    with pytest.raises(ValueError, match="by batch or by head"):
+        attend(shard(tensors[0], line, [Shard(2)]), *replicated[1:])
+    with pytest.raises(ValueError, match="2 heads of keys and values"):
+        attend(shard(tensors[0], line, [Shard(1)]), replicated[1][:, :2], replicated[2][:, :2], None)
+
+
+@check
 def attention_takes_sharded_batches_heads_and_queries(line, grid):
     def attend(scores, rows, bias):
         return functional.softmax_dropout_matmul(scores, rows, 0.3, bias=bias, key=1)

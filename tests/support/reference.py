@@ -1,4 +1,4 @@
-"""Both streams in NumPy, from their definitions. It imports nothing from the package; torch only rounds and stores."""
+"""The streams in NumPy, from their definitions. It imports nothing from the package; torch only rounds and stores."""
 
 import math
 from typing import NamedTuple
@@ -11,11 +11,11 @@ HALF = np.uint64(32)
 SELU = 1.7580993408473766
 
 
-def philox(key, low, high=0):
+def philox(key, low, high=0, rounds=10):
     """The words of each block, along a new last axis."""
     low, high = np.broadcast_arrays(np.asarray(low, np.uint64), np.asarray(high, np.uint64))
     a, b, c, d = low & WORD, low >> HALF, high & WORD, high >> HALF
-    for round_number in range(10):
+    for round_number in range(rounds):
         first_key = np.uint64((key + round_number * 0x9E3779B9) % 2**32)
         second_key = np.uint64(((key >> 32) + round_number * 0xBB67AE85) % 2**32)
         left, right = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
@@ -62,9 +62,12 @@ class Gpu(NamedTuple):
         return philox(self.seed, self.offset // 4 + number, thread)
 
 
+def _uniform(words):
+    return (words.astype(np.float32).astype(np.float64) * 2.0**-32 + 2.0**-33).astype(np.float32)
+
+
 def _kept(words, q, dtype):
-    uniform = (words.astype(np.float32).astype(np.float64) * 2.0**-32 + 2.0**-33).astype(np.float32)
-    return uniform.astype(np.float64) < (q if dtype == torch.float64 else float(np.float32(q)))
+    return _uniform(words).astype(np.float64) < (q if dtype == torch.float64 else float(np.float32(q)))
 
 
 def _memory_positions(tensor):
@@ -91,6 +94,22 @@ def fused_keep(input, q, gpu, *, packed=False, vector_bytes=16):
     keep = _kept(_select(gpu.words(thread, draw // 4), np.asarray(draw % 4)), q, input.dtype)
     reserved = max(width, 4) if packed else 4
     return torch.as_tensor(keep, device=input.device), reserved * math.ceil(count / (reserved * threads))
+
+
+def flash_keep(shape, p, gpu):
+    """The mask of SDPA's flash backend, and the generator's advance."""
+    matrix, query, key = np.indices((math.prod(shape[:-2]), *shape[-2:]))
+    low, high = gpu.offset + 32 * matrix + 4 * (query % 8) + key % 8 // 2, query // 16 + 2**32 * (key // 32)
+    word = _select(philox(gpu.seed, low, high, rounds=7), key % 32 // 8).astype(np.int64)
+    byte = word >> 8 * (2 * (query // 8 % 2) + key % 2) & 255
+    keep = byte <= math.floor(255 * float(np.float32(1) - np.float32(p)))
+    return torch.from_numpy(keep).reshape(shape), 32 * len(matrix)
+
+
+def efficient_keep(shape, p, gpu):
+    count = math.prod(shape)
+    words = philox(gpu.seed, gpu.offset // 4 + np.arange(math.ceil(count / 4))).flatten()[:count]
+    return torch.from_numpy(_uniform(words) > np.float32(p)).reshape(shape), 4 * math.ceil(count / 4)
 
 
 def _noise_keep(position, q, dtype, gpu):

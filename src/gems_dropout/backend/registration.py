@@ -12,7 +12,7 @@ import torch
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.targets import target
 from gems_dropout.stock.rivals import OwnLibrary
-from gems_dropout.stock.table import AtenOp
+from gems_dropout.stock.table import AtenOp, AttentionOp
 
 AtenKernel = Callable[..., object]  # kernel(keyset, *arguments)
 
@@ -25,8 +25,8 @@ def _stock_kernel(name: str, key: str) -> AtenKernel:
     try:
         return torch.library.get_kernel(f"aten::{name}", key).call_boxed
     except RuntimeError:
-        # The older pair has no CPU kernel, and a CPU-only build has no GPU kernels.
-        def absent(*arguments: object) -> None:
+        # The older pair and fused attention have no CPU kernel, and a CPU-only build has no GPU kernels.
+        def absent(*arguments: object, **keywords: object) -> None:
             raise NotImplementedError(f"aten::{name} has no stock {key} kernel to take this call")
 
         return absent
@@ -35,10 +35,12 @@ def _stock_kernel(name: str, key: str) -> AtenKernel:
 class Registration:
     """Registers `kernel_over(stock)`, a function of `(keyset, *arguments)`, at each of the op's keys."""
 
-    def __init__(self, op: AtenOp, kernel_over: Callable[[AtenKernel], AtenKernel]) -> None:
+    def __init__(self, op: AtenOp | AttentionOp, kernel_over: Callable[[AtenKernel], AtenKernel]) -> None:
         key = target.device_type.upper()
         # A composite op overridden at the backend key alone loses its gradient, so that key comes last and goes first.
         self.keys = ("Autograd" + key, key) if op.is_composite else (key,)
+        if isinstance(op, AttentionOp):  # With a kernel at the backend key, `torch.export` would not decompose it.
+            self.keys = self.keys[:1]
         self.names = frozenset(torch_private.override_name(op.name, key) for key in self.keys)
         self.is_registered = False
         self._op, self._kernel_over = op.name, kernel_over

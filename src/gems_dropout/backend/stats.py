@@ -9,7 +9,7 @@ from gems_dropout.runtime.declining import declined_calls
 from gems_dropout.runtime.plan import Counter
 from gems_dropout.runtime.reasons import NOTHING_TO_DRAW
 from gems_dropout.runtime.wording import counted, table
-from gems_dropout.stock.table import OPS
+from gems_dropout.stock.table import OPS, SDPA
 
 
 @dataclasses.dataclass
@@ -29,7 +29,7 @@ class Counters:
         self.stock_calls = declined_calls[op]
 
 
-counters = {name: Counters(name) for name in OPS}
+counters = {name: Counters(name) for name in (*OPS, SDPA)}
 
 
 def _handed_back(op: OpStats) -> dict[str, int]:
@@ -95,7 +95,7 @@ def reset_stats() -> None:
 
 
 def summed(snapshots: Iterable[dict[str, OpStats]]) -> Stats:
-    total = Stats({name: OpStats(stock_calls=collections.Counter()) for name in OPS})
+    total = Stats({name: OpStats(stock_calls=collections.Counter()) for name in counters})
     for snapshot in snapshots:
         for name, op in snapshot.items():
             for field, count in vars(op).items():

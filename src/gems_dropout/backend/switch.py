@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from gems_dropout.backend.call_log import Recorder
 from gems_dropout.backend.compiled import draws, inductor_hook
-from gems_dropout.backend.override import Override
+from gems_dropout.backend.override import AttentionOverride, DropoutOverride, Override
 from gems_dropout.runtime import language
 from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.private import torch_private
@@ -18,7 +18,7 @@ from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.runtime.replayers.planned_function import forget_plans
 from gems_dropout.runtime.targets import target, warn_of_lack
 from gems_dropout.stock import recomputation, rivals
-from gems_dropout.stock.table import OPS, select
+from gems_dropout.stock.table import ATTENTION_OPS, OPS, select
 
 _ALL_OPS = frozenset(OPS)
 
@@ -28,16 +28,22 @@ LogPath = str | os.PathLike[str] | None
 
 @dataclasses.dataclass(frozen=True)
 class _Request:
-    ops: frozenset[str] = frozenset()
+    dropout_ops: frozenset[str] = frozenset()
     record: bool = False
     once: bool = False
     path: LogPath = None
     min_elements: int | None = None
     compiled: bool = False
+    attention: bool = False
+
+    @functools.cached_property
+    def ops(self) -> frozenset[str]:
+        return self.dropout_ops.union(ATTENTION_OPS) if self.attention else self.dropout_ops
 
     def __post_init__(self) -> None:
-        if not isinstance(self.compiled, bool):
-            raise TypeError(f"compiled must be True or False, but got {self.compiled!r}")
+        for name in ("compiled", "attention"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, but got {getattr(self, name)!r}")
         if self.min_elements is not None and (not isinstance(self.min_elements, int) or self.min_elements < 0):
             raise ValueError(f"min_elements must be None or a non-negative int, but got {self.min_elements!r}")
 
@@ -62,7 +68,8 @@ class _Level:
 _lock = fork_safe_lock()
 _program = _Level(_Request())
 _levels = [_program]
-overrides = {name: Override(op) for name, op in OPS.items()}
+overrides: dict[str, Override] = {name: DropoutOverride(op) for name, op in OPS.items()}
+overrides |= {name: AttentionOverride(op) for name, op in ATTENTION_OPS.items()}
 _ALL_PLACES = frozenset().union(*[override.places for override in overrides.values()])
 
 
@@ -131,7 +138,7 @@ def _apply(*, is_for_a_block: bool) -> None:
     request, is_native = _levels[-1].request, loading.module is not None
     recorders = tuple([level.recorder for level in _levels if level.recorder])
     ops = request.ops - rivals.ceded
-    inductor_hook.served = ops if request.compiled else frozenset()
+    inductor_hook.served = ops & _ALL_OPS if request.compiled else frozenset()
     draws.recorders = recorders
     least = request.min_elements
     if least is None:
@@ -189,7 +196,11 @@ def switched_off() -> contextlib.AbstractContextManager:
 
 def _setting_outside(hooks: torch_private.Hooks | None) -> Callable[[], contextlib.AbstractContextManager]:
     request = next(level.request for level in reversed(_levels) if level.hooks != hooks)
-    return functools.partial(_opened, dataclasses.replace(request, record=False))
+    return lambda: (
+        contextlib.nullcontext()
+        if _levels[-1].request is request
+        else _opened(dataclasses.replace(request, record=False))
+    )
 
 
 recomputation.setting_outside = _setting_outside
@@ -203,14 +214,16 @@ def enable(
     path: LogPath = None,
     min_elements: int | None = None,
     compiled: bool = False,
+    attention: bool = False,
 ) -> None:
     """Serve aten's dropout ops, except those named in `unused`, with Triton.
 
     `record` logs each served call to `path`, or with `once` only the first of each op. Calls of fewer than
     `min_elements` elements go to stock. None means 0, or 2^24 where the Python replayer runs on a GPU. With
-    `compiled`, what `torch.compile` compiles from now on drops the elements that eager PyTorch drops.
+    `compiled`, what `torch.compile` compiles from now on drops the elements that eager PyTorch drops. With
+    `attention`, calls of SDPA that drop are served too, on stock's masks but with other rounding.
     """
-    _replace(_Request(_ALL_OPS - select("unused", unused), record, once, path, min_elements, compiled))
+    _replace(_Request(_ALL_OPS - select("unused", unused), record, once, path, min_elements, compiled, attention))
 
 
 def only_enable(
@@ -221,9 +234,10 @@ def only_enable(
     path: LogPath = None,
     min_elements: int | None = None,
     compiled: bool = False,
+    attention: bool = False,
 ) -> None:
     """Like `enable`, for the ops in `include` alone."""
-    _replace(_Request(select("include", include), record, once, path, min_elements, compiled))
+    _replace(_Request(select("include", include), record, once, path, min_elements, compiled, attention))
 
 
 def disable() -> None:
@@ -245,9 +259,11 @@ class use_gems(contextlib.ContextDecorator):
         unused: Names = None,
         min_elements: int | None = None,
         compiled: bool = False,
+        attention: bool = False,
     ) -> None:
         others = _ALL_OPS - select("exclude", exclude) - select("unused", unused)
-        self._request = _Request(select("include", include) or others, record, once, path, min_elements, compiled)
+        ops = select("include", include) or others
+        self._request = _Request(ops, record, once, path, min_elements, compiled, attention)
         self._open: list[_Level] = []
 
     def __enter__(self) -> "use_gems":
@@ -274,4 +290,5 @@ def all_registered_keys() -> list[str]:
 
 def all_registered_ops() -> list[str]:
     """The names in `gems_dropout.ops` of the launchers behind those ops."""
-    return list(dict.fromkeys("dropout" if key == "native_dropout" else key for key in all_registered_keys()))
+    keys = [key for key in all_registered_keys() if key in OPS]
+    return list(dict.fromkeys("dropout" if key == "native_dropout" else key for key in keys))

@@ -16,7 +16,7 @@ import filelock
 import torch
 
 from gems_dropout.backend import switch
-from gems_dropout.backend.stats import reset_stats, stats
+from gems_dropout.backend.stats import counters, reset_stats, stats
 from gems_dropout.commands.messages import Options, ProcessReport, say
 from gems_dropout.commands.summary import summary
 from gems_dropout.comparing.optimizers import JobComparison
@@ -28,6 +28,7 @@ from gems_dropout.recompute.scope import current_scope, recompute_outputs
 from gems_dropout.runtime.targets import target
 from gems_dropout.stock import rivals
 from gems_dropout.stock.fused_calls import bytes_not_saved
+from gems_dropout.stock.table import OPS, SDPA
 
 
 class _Recomputing:
@@ -91,7 +92,12 @@ class _Process:
     def _switch_on(self, options: Options) -> None:
         switch.announce_ceding = lambda ops: None  # The summary says so.
         taken = switch.taken_ops()
-        switch.enable(unused=taken, min_elements=options.min_elements, compiled=options.compiled)
+        switch.enable(
+            unused=taken & OPS.keys(),
+            min_elements=options.min_elements,
+            compiled=options.compiled,
+            attention=options.attention and SDPA not in taken,
+        )
         rivals.ceded.update(taken)
         if options.fuse:
             self._fusion = AutomaticFusion(Settings(options.even_at_zero, options.skip_dropped), options.exclude)
@@ -144,7 +150,7 @@ class _Process:
             why_not_compared=unfinished,
             is_interpreted=not target.has_stock,
             lack=self._lack,
-            ceded=sorted(rivals.ceded),
+            ceded=sorted(rivals.ceded & counters.keys()),
         )
 
     def _hand_in(self, report: ProcessReport, file: Path) -> None:

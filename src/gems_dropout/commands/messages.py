@@ -22,6 +22,7 @@ def say(text: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    attention: bool = False
     fuse: bool = False
     exclude: Sequence[str] = ()
     even_at_zero: bool = False
@@ -42,7 +43,8 @@ class Options:
 
     @property
     def label(self) -> str:
-        chosen = [name for name in ("fuse", "even_at_zero", "skip_dropped", "recompute_outputs") if getattr(self, name)]
+        names = ("attention", "fuse", "even_at_zero", "skip_dropped", "recompute_outputs")
+        chosen = [name for name in names if getattr(self, name)]
         return " ".join(["gems-dropout", *[f"--{name.replace('_', '-')}" for name in chosen]])
 
 

@@ -24,10 +24,10 @@ def _why_nothing_was_served(reports: Sequence[ProcessReport], options: Options, 
         return "the processes that reported made none"
     if not reports:
         return "no process on this machine imported torch with our PYTHONPATH, in a Python that has gems_dropout"
-    unseen = ["inside SDPA's fused kernels"]
+    unseen = ["inside SDPA's fused kernels without --attention"] * (not options.attention)
     unseen += ["on CPU tensors"] * (not all(report.is_interpreted for report in reports))
     unseen += ["under torch.compile without --compiled"] * (not options.compiled)
-    return f"no dropout call reached the backend, which never sees those {' or '.join(unseen)}"
+    return "no dropout call reached the backend" + f", which never sees those {' or '.join(unseen)}" * bool(unseen)
 
 
 def _totals(calling: Sequence[ProcessReport], ops: Stats, sites: Report) -> list[str]:

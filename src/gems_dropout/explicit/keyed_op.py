@@ -115,7 +115,7 @@ class KeyedOp:
         local |= {name: shards.local_parameter(getattr(call, name)) for name in self.op.forward.parameters}
         for name, own_dims in self.op.forward.own_dims.items():
             local[name] = shards.local_broadcast(getattr(call, name), own_dims)
-        strides = row_major(call.input.shape)
+        strides = row_major(call.mask_shape)
         is_dropping = dropping.training and dropping.p != 0 and call.input.numel() != 0
         key = shards.own_key(dropping.key, dropping.generator) if is_dropping else None
         results = self.forward(

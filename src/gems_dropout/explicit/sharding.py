@@ -1,5 +1,6 @@
 """Shows the ops an input as local memory, with the place of that memory in the whole tensor's mask."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -112,7 +113,10 @@ class Sharded(Whole):
         return self._placed(parameter, placements).to_local(grad_placements=grad_placements)
 
     def local_broadcast(self, tensor: TensorOrNone, own_dims: int) -> TensorOrNone:
-        """It broadcasts to the input but for its last `own_dims`. Ranks that share it share out its gradient."""
+        """It broadcasts to the input but for its last `own_dims`, or has fewer heads.
+
+        Ranks that share it share out its gradient.
+        """
         from torch.distributed.tensor import Partial, Replicate, Shard
 
         if tensor is None:
@@ -120,11 +124,20 @@ class Sharded(Whole):
         placements: list = []
         for each in self.placements:
             dim = each.dim - self.input.dim() + tensor.dim() if each.is_shard() else -1
-            is_split = 0 <= dim < tensor.dim() - own_dims and tensor.shape[dim] == self.input.shape[each.dim]
+            is_split = 0 <= dim < tensor.dim() - own_dims and self._splits(tensor.shape[dim], each.dim)
             placements.append(Shard(dim) if is_split else Replicate())
         pairs = zip(self.placements, placements, strict=True)
         grad_placements = [Partial() if each.is_shard() and not own.is_shard() else own for each, own in pairs]
         return self._placed(tensor, placements).to_local(grad_placements=grad_placements)
+
+    def _splits(self, size: int, dim: int) -> bool:
+        """Whether an operand of that size is sharded with the input's dimension."""
+        if size == self.input.shape[dim] or size == 1:
+            return size == self.input.shape[dim]
+        ranks = math.prod([self.mesh.size(at) for at, each in enumerate(self.placements) if each.is_shard(dim)])
+        if size % ranks:
+            raise ValueError(f"{size} heads of keys and values cannot be shared out among {ranks} ranks: repeat them")
+        return True
 
     def join(self, local: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         from torch.distributed.tensor import DTensor

@@ -16,7 +16,7 @@ from gems_dropout.recompute.stand_ins import Recipe, Remake, StandIn, modified_e
 from gems_dropout.runtime.checkpoints import in_checkpoint
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.floats import FLOAT_TYPES
-from gems_dropout.runtime.plan import Draw, Plan
+from gems_dropout.runtime.plan import Draw, Plan, TensorSpec
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.private.torch_private import PLAIN_CLASSES, Hooks, hidden_from_dynamo, version
 from gems_dropout.runtime.replayers.native import loading
@@ -153,7 +153,7 @@ def current_scope() -> Scope | None:
 def offering(plan: Plan, op: str) -> Plan:
     """The plan, made to offer each output to the current block if there is one."""
     rebuild, output = plan.rebuild, plan.results[0]
-    if rebuild is None or output is None or current_scope() is None:
+    if rebuild is None or not isinstance(output, TensorSpec) or current_scope() is None:
         return plan
     run = from_planner("rebuild", rebuild.plan)
 

@@ -1,13 +1,14 @@
-"""Either stream's mask for a tile that goes into a matrix product.
+"""Any stream's mask for a tile that goes into a matrix product.
 
 A product spreads a tile's neighbours over threads, and so would waste most of each Philox block. Here one thread draws
 for 32 neighbours, and only that word of bits passes between threads.
+
+A stream's struct has `draw_of(state)`, to be called ahead of a loop, and `words_at(state, draw, struct, tile)`. That
+tile is `(batch, first_row, row, word)`, with a column vector of rows and a row vector of the words' numbers.
 """
 
-import typing
 from typing import NamedTuple
 
-from gems_dropout.rng.mask import Mask, RowPattern, State
 from gems_dropout.runtime.compiling import constant
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.language import tl, triton
@@ -21,8 +22,11 @@ KEPT = tl.constexpr(2.0)  # As a float this has a single bit, so it takes a shif
 _BIT_OF_KEPT, _KEPT_AS_BITS = tl.constexpr(30), tl.constexpr(2**30)
 
 
-class BitWords(NamedTuple):
-    draw_of: tl.constexpr  # draw_of(state) is called once, ahead of a kernel's loop.
+class Quartets(NamedTuple):
+    """For a stream in which each block decides four neighbours."""
+
+    draw_of: tl.constexpr
+    words_at: tl.constexpr
     keep: tl.constexpr  # keep(state, draw, number, details) gives the mask at the four positions from 4 * number.
     details: tuple | None
     start: int
@@ -31,19 +35,21 @@ class BitWords(NamedTuple):
     rows_start_blocks: tl.constexpr
 
 
-def bit_words(mask: Mask, shape: Ints) -> BitWords:
-    """For a batch of matrices of that shape."""
-    pattern = typing.cast(RowPattern, mask.pattern)
-    if pattern.strides[-1] != 1:
+def quartets(
+    shape: Ints, strides: Ints, start: int, *, draw_of: object, keep: object, details: tuple | None = None
+) -> Quartets:
+    """For a batch of matrices of that shape, whose positions in the stream have those strides."""
+    if strides[-1] != 1:
         raise Declined("its mask does not run along its rows")
-    runs, row_stride = row_runs(shape[:-1], pattern.strides[:-1]), pattern.strides[-2]
-    is_aligned = not any(each % 4 for each in (pattern.start, row_stride, *[run.stride for run in runs]))
-    return BitWords(*pattern.quartets(), pattern.start, steps(runs), row_stride, constant(is_aligned))
+    runs, row_stride = row_runs(shape[:-1], strides[:-1]), strides[-2]
+    is_aligned = not any(each % 4 for each in (start, row_stride, *[run.stride for run in runs]))
+    functions = map(constant, (draw_of, _words_of_quartets, keep))
+    return Quartets(*functions, details, start, steps(runs), row_stride, constant(is_aligned))  # type: ignore[call-arg, arg-type]
 
 
 @triton.jit
-def _four_bits(state: State, draw: tl.tensor, number: tl.tensor, words: BitWords) -> tl.tensor:
-    kept = words.keep(state, draw, number, words.details)
+def _four_bits(state: tl.tuple, draw: tl.tensor, number: tl.tensor, stream: Quartets) -> tl.tensor:
+    kept = stream.keep(state, draw, number, stream.details)
     bits = kept[0].to(tl.uint32)
     for at in tl.static_range(1, 4):
         bits |= kept[at].to(tl.uint32) << at
@@ -51,17 +57,35 @@ def _four_bits(state: State, draw: tl.tensor, number: tl.tensor, words: BitWords
 
 
 @triton.jit
-def keep_tile(state: State, draw: tl.tensor, words: BitWords, tile: tl.tuple) -> tl.tensor:
-    """`KEPT` or 0, for a tile `(batch, row, first_column, column)` whose columns begin and end at multiples of 32."""
-    COLUMNS: tl.constexpr = tile[3].shape[1]
-    row, column = tile[1], tile[2] + tl.arange(0, COLUMNS // WORD)[None, :] * WORD
-    first = words.start + offset_of(tile[0], words.matrix_starts) + row * words.row_stride + column
+def _words_of_quartets(state: tl.tuple, draw: tl.tensor, stream: Quartets, tile: tl.tuple) -> tl.tensor:
+    first = stream.start + offset_of(tile[0], stream.matrix_starts) + tile[2] * stream.row_stride + tile[3] * WORD
     lane = lanes(WORD // 4)[:, :, None]
-    bits = tl.sum(_four_bits(state, draw, (first >> 2)[None, :, :] + lane, words) << (4 * lane).to(tl.uint32), 0)
-    if not words.rows_start_blocks:
-        skipped, beyond = (first & 3).to(tl.uint32), _four_bits(state, draw, (first >> 2) + WORD // 4, words)
+    bits = tl.sum(_four_bits(state, draw, (first >> 2)[None, :, :] + lane, stream) << (4 * lane).to(tl.uint32), 0)
+    if not stream.rows_start_blocks:
+        skipped, beyond = (first & 3).to(tl.uint32), _four_bits(state, draw, (first >> 2) + WORD // 4, stream)
         bits = (bits >> skipped) | (beyond << 1 << (skipped ^ 31))  # by 32 - skipped, but a shift by 32 is undefined
+    return bits
+
+
+@triton.jit
+def as_factors(words: tl.tensor) -> tl.tensor:
+    """`KEPT` or 0 for each bit of a matrix of words."""
     place = tl.arange(0, WORD).to(tl.uint32)[None, None, :]
-    own_byte = bits[:, :, None] >> (place & 24)  # Eight neighbours share this shift.
+    own_byte = words[:, :, None] >> (place & 24)  # Eight neighbours share this shift.
     own = (own_byte << ((place & 7 ^ 7) + (_BIT_OF_KEPT - 7))) & _KEPT_AS_BITS
-    return tl.reshape(own, (row.shape[0], COLUMNS)).to(tl.float32, bitcast=True)
+    return tl.reshape(own, (words.shape[0], words.shape[1] * WORD)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def as_bools(words: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = words.shape[0]
+    WORDS: tl.constexpr = words.shape[1]
+    place = (tl.arange(0, WORDS * WORD) % WORD).to(tl.uint32)
+    if TRANSPOSED:
+        spread = tl.reshape(tl.broadcast_to(tl.trans(words)[:, None, :], (WORDS, WORD, ROWS)), (WORDS * WORD, ROWS))
+        own = spread & (1 << place)[:, None]
+    else:
+        spread = tl.reshape(tl.broadcast_to(words[:, :, None], (ROWS, WORDS, WORD)), (ROWS, WORDS * WORD))
+        # In a product a thread has two neighbours of every eight. After its one shift, each test is by a constant.
+        own = (spread >> (place & 6)[None, :]) & (1 << (place & 25))[None, :]
+    return own != 0

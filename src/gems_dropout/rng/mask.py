@@ -1,6 +1,6 @@
 """A mask as the few bytes that regenerate it."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from gems_dropout.runtime.language import KernelArgument, tl, triton
 from gems_dropout.runtime.plan import Draft, Drawn, TensorSpec, Unsigned
@@ -26,8 +26,13 @@ class RowPattern(MaskPattern, Protocol):
     def row_positions(self, shape: Ints, vector: int) -> tuple:
         """What `keep_rows` takes, for a mask that shares no dimension and a thread that loads `vector` elements."""
 
-    def quartets(self) -> tuple[tl.constexpr, tl.constexpr, tuple | None]:
-        """The first three fields of `BitWords`."""
+
+class MatrixPattern(Protocol):
+    def bit_words(self, shape: Ints) -> tuple:
+        """The stream's struct that `bit_words.py` describes, for a batch of matrices."""
+
+    def reach(self, shape: Ints) -> int:
+        """A bound on the indices that this computes."""
 
 
 class State(NamedTuple):
@@ -57,7 +62,7 @@ def drawing_state(draft: Draft, threshold: Unsigned, advance: int, copy: TensorS
 
 
 class Mask(NamedTuple):
-    pattern: MaskPattern
+    pattern: Any  # a `MaskPattern`, or for attention a `MatrixPattern`
     state: State
     held: tuple[TensorSpec, ...] = ()  # what a later plan needs for this mask, beside the call's draw
     scale: float = 1.0  # by which a fused kernel multiplies what is kept

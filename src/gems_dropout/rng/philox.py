@@ -15,6 +15,11 @@ KEY_STEP_B = tl.constexpr(0xBB67AE85)
 @triton.jit
 def block(key: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple:
     """The four words for a uint64 key and the two uint64 halves of a counter, which broadcast."""
+    return block_after(key, low, high, ROUNDS)
+
+
+@triton.jit
+def block_after(key: tl.tensor, low: tl.tensor, high: tl.tensor, ROUNDS: tl.constexpr) -> tuple:
     low, high = tl.broadcast(low, high)
     key_a, key_b = key.to(tl.uint32), (key >> 32).to(tl.uint32)
     w0, w1 = low.to(tl.uint32), (low >> 32).to(tl.uint32)
@@ -56,13 +61,15 @@ def across_vectors(words: tl.tuple) -> tl.tensor:
     return tl.reshape(tl.permute(_joined(words), (2, 3, 1, 0)), (4 * words[0].shape[1], words[0].shape[0]))
 
 
-def plain_blocks(key: torch.Tensor, low: torch.Tensor, high: torch.Tensor | int = 0) -> torch.Tensor:
-    """`block` for a `high` below 2^32 on any device, in int64, with the four words along a new last dimension."""
+def plain_blocks(
+    key: torch.Tensor, low: torch.Tensor, high: torch.Tensor | int = 0, *, rounds: int = ROUNDS.value
+) -> torch.Tensor:
+    """`block` on any device, in int64, with the four words along a new last dimension. `high` broadcasts to `low`."""
     word = 0xFFFFFFFF
     key = key.reshape(())
-    rounds = torch.arange(ROUNDS.value, device=key.device)
-    keys_a, keys_b = key + rounds * KEY_STEP_A.value, (key >> 32) + rounds * KEY_STEP_B.value
-    w0, w1, w2, w3 = low & word, low >> 32, torch.zeros_like(low).add_(high), torch.zeros_like(low)
+    steps = torch.arange(rounds, device=key.device)
+    keys_a, keys_b = key + steps * KEY_STEP_A.value, (key >> 32) + steps * KEY_STEP_B.value
+    w0, w1, w2, w3 = low & word, low >> 32, *[torch.zeros_like(low).add_(each) for each in (high & word, high >> 32)]
     for key_a, key_b in zip(keys_a, keys_b, strict=True):
         # Products wrap in int64 and keep their bits. Only a word about to be multiplied needs its top cleared.
         product_a, product_b = w0.mul_(MULTIPLIER_A.value), w2.mul_(MULTIPLIER_B.value)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from gems_dropout.rng import philox
+from gems_dropout.rng.bit_words import Quartets, quartets
 from gems_dropout.rng.keys import KeySource, key_of, key_state
 from gems_dropout.rng.mask import Mask, State
 from gems_dropout.runtime.compiling import constant
@@ -17,7 +18,7 @@ from gems_dropout.runtime.language import tl, triton
 from gems_dropout.runtime.plan import Draft, Unsigned
 from gems_dropout.tiling.indexing import Divisor, Steps, divide, divisor, offset_of, steps
 from gems_dropout.tiling.rows import group_starts, row_runs
-from gems_dropout.tiling.strides import Ints, Run, cdiv, is_dense, runs_of, unshared
+from gems_dropout.tiling.strides import Ints, Run, cdiv, extent, is_dense, runs_of, unshared
 from gems_dropout.tiling.vectors import (
     Layout,
     Space,
@@ -163,8 +164,11 @@ class PortablePattern(NamedTuple):
         group = max(math.gcd(vector, shape[-1]), 4) if aligned else 1
         return _RowStarts(constant(_keep_rows), steps(runs), self.start, constant(group))
 
-    def quartets(self) -> tuple[tl.constexpr, tl.constexpr, None]:
-        return constant(key_of), constant(_keep_quartet), None
+    def bit_words(self, shape: Ints) -> Quartets:
+        return quartets(shape, self.strides, self.start, draw_of=key_of, keep=_keep_quartet)
+
+    def reach(self, shape: Ints) -> int:
+        return self.start + extent(shape, self.strides)
 
     def walk(self, space: Space) -> Walk:
         runs = runs_of(space.shape, self.strides, space.order)
@@ -187,10 +191,10 @@ class PortablePattern(NamedTuple):
     def _walk_across(self, space: Space, runs: Sequence[Run]) -> Walk:
         gap = math.prod(run.size for run in runs[: [run.stride for run in runs].index(1)])
         width = math.gcd(space.width, gap)
-        quartets = span(space, space.numel // (4 * width), 4 * width, per_thread=1)
+        fours = span(space, space.numel // (4 * width), 4 * width, per_thread=1)
         positions = layout(space.shape, self.strides, space.order, width)
-        geometry = _Across(quartets, positions, self.start, divisor(gap // width))
-        return Walk(route(_quartet_tile, _draw_across, geometry), (quartets.programs, 1), space.order, width)
+        geometry = _Across(fours, positions, self.start, divisor(gap // width))
+        return Walk(route(_quartet_tile, _draw_across, geometry), (fours.programs, 1), space.order, width)
 
 
 def portable_mask(

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from gems_dropout.rng import philox
+from gems_dropout.rng.bit_words import Quartets, quartets
 from gems_dropout.rng.mask import Mask, State, draw_of, drawing_state, read_word, write_once
 from gems_dropout.runtime import reasons
 from gems_dropout.runtime.compiling import constant
@@ -22,7 +23,7 @@ from gems_dropout.runtime.plan import Chip, Draft, TensorSpec, Unsigned
 from gems_dropout.tiling import vectors
 from gems_dropout.tiling.indexing import Divisor, divide, divisor, offset_of
 from gems_dropout.tiling.rows import RowLayout, group_starts, locate_rows, row_layout, row_runs
-from gems_dropout.tiling.strides import Ints, cdiv, is_dense, memory_order, row_major, unshared
+from gems_dropout.tiling.strides import Ints, cdiv, extent, is_dense, memory_order, row_major, unshared
 from gems_dropout.tiling.vectors import (
     Layout,
     Space,
@@ -239,8 +240,11 @@ class StockPattern(NamedTuple):
         keep, group = (_keep_row_groups, group) if fills_blocks else (_keep_row_elements, 1)
         return _RowPositions(constant(keep), row_layout(shape, self.strides), self._turns(), constant(group))
 
-    def quartets(self) -> tuple[tl.constexpr, tl.constexpr, _Turns]:
-        return constant(noted_draw), constant(_keep_quartet), self._turns()
+    def bit_words(self, shape: Ints) -> Quartets:
+        return quartets(shape, self.strides, self.start, draw_of=noted_draw, keep=_keep_quartet, details=self._turns())
+
+    def reach(self, shape: Ints) -> int:
+        return extent(shape, self.strides)
 
     def plain_keep(self, shape: Ints, threshold: int, seed: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
         """The mask from plain tensor operations, for when no kernel can draw it."""
@@ -282,7 +286,7 @@ def _threshold(keep_probability: float, is_double: bool, paired: bool) -> int:
     return bisect.bisect_left(range(2**32), limit, key=uniform_of)
 
 
-def _mask(draft: Draft, pattern: StockPattern, threshold: int, advance: int, is_needed_again: bool) -> Mask:
+def drawn_mask(draft: Draft, pattern: object, threshold: int, advance: int, is_needed_again: bool) -> Mask:
     # A graph's backward may be another graph, with another offset, so the forward notes its own.
     copy = draft.empty(torch.int64, (2,), (1,)) if draft.is_captured and is_needed_again else None
     return Mask(pattern, drawing_state(draft, Unsigned(threshold), advance, copy), (copy,) if copy else ())
@@ -300,7 +304,7 @@ def draw_fused(
         pattern = StockPattern(input.strides, threads, width, words_per_visit=width if is_packed else max(width, 4))
     reserved = max(width, 4) if is_packed else 4
     threshold = _threshold(keep_probability, input.dtype == torch.float64, False)
-    return _mask(draft, pattern, threshold, reserved * cdiv(count, reserved * threads), is_needed_again)
+    return drawn_mask(draft, pattern, threshold, reserved * cdiv(count, reserved * threads), is_needed_again)
 
 
 def draw_noise(
@@ -314,4 +318,4 @@ def draw_noise(
     broadcast = tuple([stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)])
     threshold, advance = _threshold(keep_probability, paired, paired), 4 * cdiv(count * words, 4 * threads)
     pattern = StockPattern(broadcast, threads, words_per_visit=words, paired=paired)
-    return _mask(draft, pattern, threshold, advance, is_needed_again)
+    return drawn_mask(draft, pattern, threshold, advance, is_needed_again)

@@ -29,12 +29,15 @@ declined_calls: dict[str, dict[str, Counter]] = collections.defaultdict(
 class Declined(Exception):
     """Whatever decides a call raises this. The caller gets it in place of a result, and does the work itself.
 
-    Nothing has been drawn or written by then. Unless `is_lasting`, the next such call is decided anew.
+    Nothing has been drawn or written by then. Unless `is_lasting`, the next such call is decided anew. With
+    `fits_any_tensor`, the arguments that are not tensors have decided alone.
     """
 
-    def __init__(self, reason: str, *, is_lasting: bool = True, counted_as: str | None = None) -> None:
+    def __init__(
+        self, reason: str, *, is_lasting: bool = True, fits_any_tensor: bool = False, counted_as: str | None = None
+    ) -> None:
         super().__init__(reason)
-        self.reason, self.is_lasting = reason, is_lasting
+        self.reason, self.is_lasting, self.fits_any_tensor = reason, is_lasting, fits_any_tensor
         self.handback = _HANDBACKS.get(reason, Handback.STOCK)
         self.tallies: Tallies = ((declined_calls[counted_as][reason], 1),) if counted_as else ()
 

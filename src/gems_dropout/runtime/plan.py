@@ -28,6 +28,7 @@ class Chip(NamedTuple):
     max_warps: int
     has_tf32: bool = True
     has_tensor_cores: bool = True  # that Triton uses
+    is_hopper: bool = True  # the kind on which kernels were timed
     interpreted: bool = False  # Each program then costs milliseconds, so tiles are large.
 
 
@@ -133,7 +134,9 @@ class Rebuild(NamedTuple):
 
 
 class Plan(NamedTuple):
-    results: tuple[TensorSpec | None, ...]
+    results: tuple[
+        TensorSpec | Drawn | int | None, ...
+    ]  # A `Drawn` seed or offset becomes an int64 scalar on the host.
     buffers: Sequence[TensorSpec] = ()
     launches: Sequence[Launch | AtenCall] = ()
     advance: int = 0  # of the generator's offset
@@ -147,6 +150,8 @@ class Plan(NamedTuple):
     fits_any_tensor: bool = False  # The arguments that are not tensors decide alone.
     # How many of the last launches run after autograd has saved. A checkpoint's recomputation may end before them.
     late_launches: int = 0
+    draw_from: tuple[TensorSpec, ...] = ()  # two such scalars, which hold an earlier call's seed and offset
+    condition: Callable[[], bool] | None = None  # An override asks before each run, and unless so calls stock.
 
 
 class Draft:
@@ -173,7 +178,7 @@ class Draft:
 
     def finish(
         self,
-        *results: TensorSpec | None,
+        *results: TensorSpec | Drawn | int | None,
         written: TensorSpec | None = None,
         derivative: Derivative | None = None,
         rebuild: Rebuild | None = None,

@@ -1,6 +1,6 @@
-"""Under the interpreter, makes a checkpoint recompute as its forward ran.
+"""Makes a checkpoint recompute as its forward ran, even if the backend has been switched meanwhile.
 
-There stock follows another stream, so a recomputation after the backend was switched would draw other masks.
+Attention saves other tensors than stock's does. Under the interpreter, stock's dropout also follows another stream.
 """
 
 import contextlib

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gems_dropout.runtime.targets import target
-from gems_dropout.stock.table import OPS
+from gems_dropout.stock.table import ATTENTION_OPS, OPS
 
 ceded: set[str] = set()  # the ops that are left to such a kernel
 
@@ -18,6 +18,8 @@ def _name_of(op: Any) -> object:
 
 def reaching(name: str) -> set[str]:
     """Our ops in whose place stock would call that one."""
+    if name in ATTENTION_OPS:
+        return set(ATTENTION_OPS)
     return ({name} & OPS.keys()) | ({"dropout"} if name.startswith("native_dropout") else set())
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 
@@ -69,6 +70,28 @@ OPS = {
         AtenOp("native_dropout_backward", Family.READS_MASK, plan_masked_scale),
         AtenOp("_fused_dropout", Family.RETURNS_MASK, plan_legacy_dropout),
         AtenOp("_masked_scale", Family.READS_MASK, plan_masked_scale),
+    )
+}
+
+
+class AttentionOp(NamedTuple):
+    """They are switched together, and counted as the first."""
+
+    name: str
+    is_composite: bool = False
+
+
+SDPA = "scaled_dot_product_attention"
+ATTENTION_OPS = {
+    op.name: op
+    for op in (
+        AttentionOp(SDPA, is_composite=True),
+        AttentionOp(f"_{SDPA}_math", is_composite=True),
+        *[
+            AttentionOp(f"_scaled_dot_product_{backend}_attention{direction}")
+            for backend in ("flash", "efficient")
+            for direction in ("", "_backward")
+        ],
     )
 }
 

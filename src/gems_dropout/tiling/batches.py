@@ -20,7 +20,8 @@ class Matrices(NamedTuple):
     starts: Steps
     rows: int
     shares_rows: tl.constexpr  # whether one row stands for all
-    columns_in_units: int
+    repeats_last_row: tl.constexpr  # Loads beyond it then need no predicate.
+    columns_in_units: int | tl.constexpr
     row_stride_in_units: int | tl.constexpr
     column_stride: int | tl.constexpr
     unit: tl.constexpr
@@ -33,7 +34,7 @@ def broadcast_to(tensor: TensorSpec, shape: Ints) -> TensorSpec:
     return tensor._replace(shape=shape, strides=strides)
 
 
-def matrices(tensor: TensorSpec) -> Matrices:
+def matrices(tensor: TensorSpec, *, repeats_last_row: bool = False) -> Matrices:
     (rows, columns), (row_stride, column_stride) = tensor.shape[-2:], tensor.strides[-2:]
     runs = row_runs(tensor.shape[:-1], tensor.strides[:-1])
     unit = math.gcd(MAX_WIDTH, columns, row_stride, *[run.stride for run in runs]) if column_stride == 1 else 1
@@ -42,6 +43,7 @@ def matrices(tensor: TensorSpec) -> Matrices:
         starts=steps(runs, unit),
         rows=rows,
         shares_rows=constant(not row_stride),
+        repeats_last_row=constant(repeats_last_row),
         columns_in_units=columns // unit,
         row_stride_in_units=row_stride // unit if column_stride == 1 else step_constant(row_stride),
         column_stride=step_constant(column_stride),
@@ -53,7 +55,9 @@ def matrices(tensor: TensorSpec) -> Matrices:
 def _locate(place: Matrices, batch: tl.tensor, row: tl.tensor, column: tl.tensor) -> tuple:
     offset = offset_of(batch, place.starts) + column * place.column_stride
     exists = column < place.columns_in_units * place.unit
-    if not place.shares_rows:
+    if place.repeats_last_row and not place.shares_rows:
+        offset += tl.minimum(row, place.rows - 1) * (place.row_stride_in_units * place.unit)
+    elif not place.shares_rows:
         offset += row * (place.row_stride_in_units * place.unit)
         exists &= row < place.rows
     return place.pointer + offset, exists
@@ -61,11 +65,11 @@ def _locate(place: Matrices, batch: tl.tensor, row: tl.tensor, column: tl.tensor
 
 @triton.jit
 def load_tile(place: Matrices, batch: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """For a column vector of rows and a row vector of columns. It keeps its dtype, and is zero outside the matrix."""
+    """For rows along one axis and columns along the other. It keeps its dtype, and is zero outside the matrix."""
     address, exists = _locate(place, batch, row, column)
     return tl.broadcast_to(
         tl.load(address, exists, 0.0 if place.pointer.dtype.element_ty.is_floating() else 0),
-        (row.shape[0], column.shape[1]),
+        (row.shape[0] * column.shape[0], row.shape[1] * column.shape[1]),
     )
 
 

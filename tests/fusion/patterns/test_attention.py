@@ -148,7 +148,7 @@ def test_what_the_kernel_cannot_do_has_stocks_bits(build, launches, name):
         [*ours.outputs, *ours.gradients.values(), ours.offset],
         [*theirs.outputs, *theirs.gradients.values(), theirs.offset],
     )
-    assert "softmax_dropout_matmul_kernel" not in launches
+    assert "dropout_attention_kernel" not in launches
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_returned_weights_have_the_products_share_of_their_gradient(build, launc
     torch.testing.assert_close(
         gradients(gems_dropout.fuse(copy.deepcopy(model))), gradients(model), rtol=1e-4, atol=1e-4
     )
-    assert "softmax_dropout_matmul_kernel" in launches
+    assert "dropout_attention_kernel" in launches
 
 
 def test_a_hook_outlives_its_weights_and_unwatched_ones_cost_no_product(build):
@@ -217,7 +217,7 @@ def test_weights_that_the_module_keeps_are_the_real_ones(build, kept):
 )
 def test_any_other_store_runs_in_its_turn(build, launches, line):
     assert_faithful(build(f"w = self.drop(s.softmax(-1))\n{line}\nreturn w @ v"), *operands())
-    assert "softmax_dropout_matmul_kernel" not in launches
+    assert "dropout_attention_kernel" not in launches
 
 
 def test_weights_need_no_gradient_if_only_the_values_do(build):
@@ -268,7 +268,7 @@ def test_a_recomputation_follows_its_forward_whatever_hooks_come_and_go(build, l
     output = checkpoint(model, *inputs, use_reentrant=False)
     handle.remove() if handle else model.drop.register_forward_hook(lambda *_: None)
     output.sum().backward()
-    assert ("softmax_dropout_matmul_backward_kernel" in launches) != is_hooked_first
+    assert ("dropout_attention_keys_kernel" in launches) != is_hooked_first
 
 
 class _Mode(torch.overrides.TorchFunctionMode):
@@ -302,7 +302,7 @@ def test_each_call_looks_again(build, monkeypatch, launches, change, reason):
     for each in (model, fused):
         change(each, monkeypatch)
     assert_close_to(*[step(each, *operands(), backend=stock) for each in (fused, model)])
-    assert reason in sites(fused)[""].reason and "softmax_dropout_matmul_kernel" not in launches
+    assert reason in sites(fused)[""].reason and "dropout_attention_kernel" not in launches
 
 
 @pytest.mark.parametrize(("mode", "kind"), [(_Mode, torch.Tensor), (contextlib.nullcontext, _Subclass)])

@@ -14,12 +14,12 @@ from accuracy import assert_accurate, results_of
 from contracts import assert_refused
 from fusing import assert_faithful, patterns_run
 from gems_dropout.functional import keep_mask, softmax_dropout_matmul
-from gems_dropout.ops.fused.softmax_dropout_matmul import tilings
+from gems_dropout.ops.attention import launching, tilings
 from helpers import DEVICE, DTYPES, arrangements, assert_same, leaf, saved_by, values, with_gradient
 
 pytestmark = pytest.mark.softmax_dropout_matmul
 
-KERNELS = {f"softmax_dropout_matmul{each}_kernel" for each in ("", "_means", "_backward")}
+KERNELS = {f"dropout_attention{each}_kernel" for each in ("", "_queries", "_keys")}
 KERNEL_DTYPES = DTYPES[:3]
 
 
@@ -143,7 +143,7 @@ def test_the_other_operand_may_be_frozen(launches, needed):
     tensors = operands((5, 12), 4)
     leaf = tensors[needed].requires_grad_()
     torch.testing.assert_close(*[with_gradient(lambda x, f=f: f(**tensors | {needed: x}), leaf) for f in pair()])
-    assert "softmax_dropout_matmul_backward_kernel" in launches
+    assert "dropout_attention_keys_kernel" in launches
 
 
 def test_a_bool_bias_is_true_where_a_key_counts_and_a_row_without_one_is_nan(device):
@@ -244,7 +244,7 @@ def test_the_kernel_takes_what_the_formula_saved(monkeypatch, launches, dtype):
             return pair()[0](**tensors)
 
     assert_accurate(forward_by_formula, pair()[1], operands((40, 72), 16, dtype))
-    assert KERNELS - set(launches) == {"softmax_dropout_matmul_kernel"}
+    assert KERNELS - set(launches) == {"dropout_attention_kernel"}
 
 
 @pytest.mark.parametrize(
@@ -366,12 +366,10 @@ def test_a_fused_call_has_stocks_second_derivative(tmp_path, ending):
 
 @pytest.fixture
 def gpus_tiles(monkeypatch):
-    def as_on_a_gpu(problem, method, chip, *arguments, **keywords):
-        return method(problem, chip._replace(interpreted=False), *arguments, **keywords)
+    def as_on_a_gpu(kernel, problem, chip, *arguments, **keywords):
+        return tilings.tiling_for(kernel, problem, chip._replace(interpreted=False), *arguments, **keywords)
 
-    for name in ("forward_tiling", "saving_tiling", "backward_tiling"):
-        method = getattr(tilings.Problem, name)
-        monkeypatch.setattr(tilings.Problem, name, functools.partialmethod(as_on_a_gpu, method))
+    monkeypatch.setattr(launching, "tiling_for", as_on_a_gpu)
 
 
 @pytest.mark.once

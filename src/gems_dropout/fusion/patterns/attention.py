@@ -10,10 +10,10 @@ from torch import Tensor
 from gems_dropout.fusion.patterns.attention_speed import Work, check_speed
 from gems_dropout.fusion.returned_weights import Attended, output_made_from_weights
 from gems_dropout.fusion.traced import Fill, Phase, Product, Term, Traced
+from gems_dropout.ops.attention.problem import MAX_WIDTH, Problem
 from gems_dropout.ops.common.structs import Struct, T
 from gems_dropout.ops.fused.softmax_dropout_matmul import FOLDED_ATTENTION, FoldedCall
 from gems_dropout.ops.fused.softmax_dropout_matmul.folded import Folding
-from gems_dropout.ops.fused.softmax_dropout_matmul.tilings import MAX_WIDTH, Problem
 from gems_dropout.runtime.declining import NOT_PLAIN, Declined
 from gems_dropout.runtime.floats import rounded, uses_tf32
 from gems_dropout.runtime.plan import Ints, TensorSpec

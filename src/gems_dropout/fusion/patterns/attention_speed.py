@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from gems_dropout.ops.fused.softmax_dropout_matmul.tilings import FULL_TILING, Problem
+from gems_dropout.ops.attention.problem import Problem
+from gems_dropout.ops.attention.tilings import FULL_TILING, trimmed
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.plan import H100, Chip
 from gems_dropout.tiling.strides import cdiv
@@ -76,7 +77,7 @@ class Work(NamedTuple):
 
     def _in_whole_tiles(self) -> tuple[int, int]:
         """How many scores and rows that makes. Stock's products pad much as our kernels do."""
-        (*batch, queries, keys), tile = self.problem.shape, self.problem.trimmed(FULL_TILING)
+        (*batch, queries, keys), tile = self.problem.shape, trimmed(FULL_TILING, self.problem)
         queries, keys = cdiv(queries, tile.queries) * tile.queries, cdiv(keys, tile.keys) * tile.keys
         return math.prod(batch) * queries * keys, math.prod(batch) * (queries + keys)
 

@@ -52,10 +52,10 @@ class Redrawing:
     def __call__(self, draw: Draw, device: torch.device, *held: torch.Tensor) -> torch.Tensor:
         """It is real memory, whatever mode is active."""
         with torch_private.modes_suspended():
-            keep = self._by_kernel(draw, torch.empty(0, device=device), *held)
-            if type(keep) is not Declined:
-                return keep
-            assert isinstance(self.mask.pattern, StockPattern)
+            if isinstance(self.mask.pattern, StockPattern):  # Only attention's own kernels draw SDPA's other streams.
+                keep = self._by_kernel(draw, torch.empty(0, device=device), *held)
+                if type(keep) is not Declined:
+                    return keep
             signed = [(each + 2**63) % 2**64 - 2**63 for each in (draw.seed, draw.offset)]
             seed, offset = held[0] if held else torch.tensor(signed, device=device)
             keep = self.mask.pattern.plain_keep(self.shape, self.mask.state.threshold, seed, offset)

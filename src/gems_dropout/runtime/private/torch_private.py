@@ -481,3 +481,32 @@ def scripted_argument_names(node: Any) -> list[str]:
 def scripted_owner(module: torch.nn.Module) -> object:
     """What its methods give as their `owner`."""
     return module._c
+
+
+# Attention
+
+_sdpa_priorities = _find("_C._get_sdp_priority_order", list)
+_sdpa_choice = _find("_fused_sdp_choice")
+
+
+def backend_settings(device_type: str) -> tuple:
+    """All beside its arguments that decides how stock runs a call of SDPA."""
+    cuda = torch.backends.cuda
+    return (
+        *(
+            cuda.flash_sdp_enabled(),
+            cuda.mem_efficient_sdp_enabled(),
+            cuda.math_sdp_enabled(),
+            cuda.cudnn_sdp_enabled(),
+        ),
+        *(cuda.fp16_bf16_reduction_math_sdp_allowed(), torch.get_deterministic_debug_mode()),
+        *(torch.is_autocast_enabled(device_type), *_sdpa_priorities()),
+    )
+
+
+def sdpa_backend(**arguments: object) -> str | None:
+    """The name, in `SDPBackend`, of the one that stock picks. None if there is none."""
+    try:
+        return _sdpa_choice and torch.nn.attention.SDPBackend(_sdpa_choice(**arguments)).name
+    except RuntimeError:
+        return None

@@ -1,9 +1,9 @@
 """Every use of a private Triton name, each with a public route to fall back on."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gems_dropout.runtime.language import CompiledKernel, triton
+from gems_dropout.runtime.language import CompiledKernel, absence, tl, triton
 
 _HOOK_NAMES = ("launch_enter_hook", "launch_exit_hook")
 _SPECIAL_NEEDS = ("global_scratch_size", "profile_scratch_size", "launch_pdl", "launch_cooperative_grid")
@@ -65,3 +65,16 @@ def runner(compiled: CompiledKernel, grid: tuple[int, int]) -> Callable[[int, tu
             launcher(columns, rows, 1, stream, function, metadata, None, None, None, *arguments)
 
     return run
+
+
+@triton.jit
+def _same(index: tl.tensor) -> tl.tensor:
+    return index
+
+
+def _as_int(index: Any) -> int:
+    return index.handle.data.item() if hasattr(index, "handle") else index
+
+
+# For a loop's bound that is known at run time. Triton 3.6's interpreter cannot convert one itself under NumPy 2.4.
+loop_bound = _as_int if not absence and triton.knobs.runtime.interpret else _same

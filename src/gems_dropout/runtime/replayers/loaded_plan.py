@@ -71,10 +71,10 @@ class Decider:
             device = next(each for each in arguments if isinstance(each, torch.Tensor)).device
             return LoadedPlan(plan, device, self.counted_as)
         except Declined as raised:  # Its traceback holds the call's tensors, so a new one is kept.
-            return self.declined(raised.reason, is_lasting=raised.is_lasting)
+            return self.declined(raised.reason, is_lasting=raised.is_lasting, fits_any_tensor=raised.fits_any_tensor)
 
-    def declined(self, reason: str, *, is_lasting: bool = True) -> Declined:
-        return Declined(reason, is_lasting=is_lasting, counted_as=self.counted_as if reason in self.counted else None)
+    def declined(self, reason: str, **scope: bool) -> Declined:
+        return Declined(reason, **scope, counted_as=self.counted_as if reason in self.counted else None)
 
 
 def _plan_backward(derivative: Derivative, *arguments: torch.Tensor | None) -> Plan:
@@ -112,6 +112,10 @@ class LoadedPlan:
     def make_first_slot(self, generator: torch.Generator | None) -> torch.Tensor:
         assert self.plan.first_slot
         return self.plan.first_slot(generator)
+
+    @hidden_from_dynamo
+    def applies(self) -> bool:
+        return self.plan.condition is None or self.plan.condition()
 
     @hidden_from_dynamo
     def observe(self, draw: Sequence[int], slots: Sequence[torch.Tensor]) -> None:

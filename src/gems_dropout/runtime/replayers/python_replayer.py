@@ -9,7 +9,7 @@ import torch
 from gems_dropout.runtime import reasons
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.generator import may_collide, reserve
-from gems_dropout.runtime.plan import ALIGNMENT, MAX_PLANS, NO_DRAW, AtenCall, Draw, Tallies, TensorSpec
+from gems_dropout.runtime.plan import ALIGNMENT, MAX_PLANS, NO_DRAW, AtenCall, Draw, Drawn, Tallies, TensorSpec
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.private.torch_private import PLAIN_CLASSES, hidden_from_dynamo
 from gems_dropout.runtime.replayers.loaded_plan import Decider, LoadedPlan
@@ -32,7 +32,7 @@ def signature_of(arguments: Sequence[Any], *, checks_tensors: bool = True) -> li
         elif kind is torch.Generator:
             signature += each.device, torch_private.in_backward()
         elif kind is tuple or kind is list:
-            if each and set(map(type, each)) != {int}:
+            if each and not set(map(type, each)) <= {int, bool}:
                 return None
             signature.append(tuple(each))
         elif checks_tensors and not (kind in PLAIN_CLASSES and torch_private.is_plain_tensor(each)):
@@ -96,6 +96,8 @@ class _Run:
             raise RuntimeError("gems_dropout: a tensor's storage has been freed")
         if plan.advance:
             self.draw = Draw(*reserve(loaded.device, plan.advance, self._generator))
+        elif plan.draw_from:
+            self.draw = Draw(*[slots[each.slot].item() % 2**64 for each in plan.draw_from])
         elif plan.first_slot:
             slots[0] = plan.first_slot(self._generator)
             addresses[0] = slots[0].data_ptr()
@@ -141,6 +143,12 @@ class GemsDropout(torch.autograd.Function):
 _apply = torch_private.applier(GemsDropout)
 
 
+def _other_result(result: object, draw: Draw) -> object:
+    if isinstance(result, Drawn):
+        return torch.tensor((draw[result.slot] + 2**63) % 2**64 - 2**63, device="cpu")
+    return result
+
+
 def run(
     loaded: LoadedPlan, arguments: Sequence[object], generator: torch.Generator | None = None, draw: Draw = NO_DRAW
 ) -> list:
@@ -157,4 +165,6 @@ def run(
         running.launch(len(plan.launches) - plan.late_launches, len(plan.launches))
     if plan.observer:
         loaded.observe(running.draw, slots)
-    return [spec and slots[spec.slot] for spec in plan.results]
+    return [
+        slots[each.slot] if type(each) is TensorSpec else _other_result(each, running.draw) for each in plan.results
+    ]

@@ -12,12 +12,12 @@ from typing import Generic
 import torch
 from torch import Tensor
 
+from gems_dropout.ops.attention.problem import MAX_WIDTH
+from gems_dropout.ops.attention.tiles import INT16_STEPS
 from gems_dropout.ops.common.checks import broadcast_together, broadcasts, check_floating, is_distributed
 from gems_dropout.ops.common.structs import T
 from gems_dropout.ops.fused.description import Arguments, BackwardCall, Drop, ForwardCall, Result, Results
 from gems_dropout.ops.fused.operands import check_pairing
-from gems_dropout.ops.fused.softmax_dropout_matmul.tiles import INT16_STEPS
-from gems_dropout.ops.fused.softmax_dropout_matmul.tilings import MAX_WIDTH
 from gems_dropout.rng.bit_words import KEPT
 from gems_dropout.runtime.floats import uses_tf32, widened
 

@@ -4,8 +4,13 @@ import math
 
 import torch
 
+from gems_dropout.ops.attention.backward_kernels import Incoming, Softmax
+from gems_dropout.ops.attention.forward_kernel import Written
+from gems_dropout.ops.attention.launching import Launcher, Wanted
+from gems_dropout.ops.attention.logits import Filling, Logits
+from gems_dropout.ops.attention.problem import Problem
+from gems_dropout.ops.attention.tiles import PreciseOutput
 from gems_dropout.ops.common.rowwise import Spec
-from gems_dropout.ops.fused.softmax_dropout_matmul.backward_kernels import Incoming, Softmax
 from gems_dropout.ops.fused.softmax_dropout_matmul.folded import FoldedBackward, FoldedCall, Folding
 from gems_dropout.ops.fused.softmax_dropout_matmul.formulas import (
     AttentionBackward,
@@ -13,11 +18,6 @@ from gems_dropout.ops.fused.softmax_dropout_matmul.formulas import (
     have_kernel_shapes,
     logits_type,
 )
-from gems_dropout.ops.fused.softmax_dropout_matmul.forward_kernel import Written
-from gems_dropout.ops.fused.softmax_dropout_matmul.launching import Launcher, Wanted
-from gems_dropout.ops.fused.softmax_dropout_matmul.logits import Filling, Logits
-from gems_dropout.ops.fused.softmax_dropout_matmul.tiles import PreciseOutput
-from gems_dropout.ops.fused.softmax_dropout_matmul.tilings import Problem
 from gems_dropout.rng.mask import Mask
 from gems_dropout.runtime.compiling import constant
 from gems_dropout.runtime.declining import Declined
@@ -46,9 +46,8 @@ def _logits(call: _Keyed) -> Logits:
     if bias and bias.pointer.dtype == torch.bool:
         filling, bias = Filling(bias, fills_if=constant(False), is_first=constant(False), value=-math.inf), None
     narrow_steps = 2 if logits_type(scores, call.bias) == scores.dtype else 1
-    return Logits(
-        matrices(scores), None if call.scale == 1 else call.scale, bias, None, filling, constant(narrow_steps)
-    )
+    scale = None if call.scale == 1 else call.scale
+    return Logits(matrices(scores), scale=scale, bias=bias, filling=filling, narrow_steps=constant(narrow_steps))
 
 
 def forward(draft: Draft, mask: Mask, call: AttentionCall[TensorSpec], output: TensorSpec, *others: Spec) -> None:
@@ -73,7 +72,7 @@ def backward(draft: Draft, mask: Mask, call: AttentionBackward[TensorSpec], *res
     launcher, (grad_input, grad_values, grad_bias) = _launcher(draft, mask, call), results
     _check_saved(call)
     launcher.backward(
-        Wanted(grad_input, grad_values, [(grad_bias, call.input.shape), (None, ())]),
+        Wanted(grad_values, [(grad_bias, call.input.shape), (None, ())], scores=grad_input),
         Incoming(matrices(call.grad), _matrices(call.grad_weights), weights_are_dropped=constant(True)),
         _precise(call.steps, call.units),
         Softmax(_logits(call), tops_ptr=call.tops, inverses_ptr=call.inverses),
@@ -90,7 +89,9 @@ def _scale_and_filling(steps: Folding, mask: Spec, filler: Spec = None) -> Logit
         value=None if filler else steps.filler,
         value_ptr=filler,
     )
-    return Logits(None, None if steps.scale == 1 else steps.scale, None, None, filling, constant(steps.narrow_steps))
+    return Logits(
+        scale=None if steps.scale == 1 else steps.scale, filling=filling, narrow_steps=constant(steps.narrow_steps)
+    )
 
 
 def folded_forward(draft: Draft, mask: Mask, call: FoldedCall[TensorSpec], output: TensorSpec, *others: Spec) -> None:
@@ -111,7 +112,7 @@ def folded_backward(draft: Draft, mask: Mask, call: FoldedBackward[TensorSpec], 
         raise Declined("only the formula takes a second derivative")
     steps, (grad_input, grad_values, grad_bias, grad_second_bias) = call.steps, results
     Launcher(draft, mask, Problem(steps.shape, call.grad.shape[-1], steps.dtype, steps.tf32)).backward(
-        Wanted(grad_input, grad_values, [(grad_bias, steps.bias_frame), (grad_second_bias, steps.second_bias_frame)]),
+        Wanted(grad_values, [(grad_bias, steps.bias_frame), (grad_second_bias, steps.second_bias_frame)], grad_input),
         Incoming(matrices(call.grad), _matrices(call.grad_weights), constant(steps.weights_are_dropped)),
         _precise(call.precise_steps, call.precise_units),
         Softmax(_scale_and_filling(steps, call.mask), signed=matrices(call.signed)),

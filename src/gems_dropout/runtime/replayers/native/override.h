@@ -106,31 +106,89 @@ class Override {
     if (types == "!Tensor float bool ") return kernel<Tensor&, Tensor&, double, bool>(place);
     if (types == "Tensor float bool? ") return kernel<Pair, const Tensor&, double, std::optional<bool>>(place);
     if (types == "Tensor Tensor float ") return kernel<Tensor, const Tensor&, const Tensor&, double>(place);
-    TORCH_CHECK(types == "Tensor float Generator? ", "gems_dropout: no native kernel takes ", op_.schema());
-    return kernel<Pair, const Tensor&, double, std::optional<at::Generator>>(place);
+    if (types == "Tensor float Generator? ") {
+      return kernel<Pair, const Tensor&, double, std::optional<at::Generator>>(place);
+    }
+    return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(*this, place));
+  }
+
+  // `describe(call)` adds the arguments, `give(plan, call)` makes the results, and `pass_on(kernel)` calls another.
+  template <class Describe, class Give, class PassOn>
+  decltype(auto) answer(const Place& place, c10::DispatchKeySet keys, const Describe& describe,
+                        c10::function_ref<py::tuple()> arguments, const Give& give, const PassOn& pass_on) {
+    bool& wants_stock = Callers::current().wants_stock;
+    Handback handback = wants_stock || !is_on ? kStock : kPython;
+    if (handback == kPython && !is_retired) {
+      Call call(id_);
+      const auto plan = describe(call) ? plan_for(call, keys, arguments) : nullptr;
+      if (plan && !plan->is_declined && applies(*plan)) return give(serve(plan, call), call);
+      handback = plan ? static_cast<Handback>(plan->handback) : handback_of_special_call();
+      if (plan && plan->is_declined && handback != kPython && place.stock) plan->tally();  // Python counts the rest.
+    }
+    if (handback == kPython || !place.stock)
+      return pass_on((py::gil_scoped_acquire(), c10::KernelFunction(place.python)));
+    const auto restore = c10::make_scope_exit([&, before = wants_stock] { wants_stock = before; });
+    wants_stock |= handback == kStockThroughout;
+    return pass_on(*place.stock);
   }
 
   template <class Result, class... Arguments>
   torch::CppFunction kernel(const Place& place) {
     return torch::CppFunction([this, &place](c10::DispatchKeySet keys, Arguments... arguments) -> Result {
-      bool& wants_stock = Callers::current().wants_stock;
-      Handback handback = wants_stock || !is_on ? kStock : kPython;
-      if (handback == kPython && !is_retired) {
-        Call call(id_);
-        (call.add(arguments), ...);
-        const auto plan = plan_for(call, keys, [&] { return py::make_tuple(arguments...); });
-        if (plan && !plan->is_declined) return results<Result>(serve(plan, call), call, arguments...);
-        handback = plan ? static_cast<Handback>(plan->handback) : handback_of_special_call();
-        if (plan && handback != kPython && place.stock) plan->tally();  // Python counts what it is left.
-      }
-      if (handback == kPython || !place.stock) {
-        const auto python = (py::gil_scoped_acquire(), c10::KernelFunction(place.python));
-        return python.template call<Result, Arguments...>(op_, keys, arguments...);
-      }
-      const auto restore = c10::make_scope_exit([&, before = wants_stock] { wants_stock = before; });
-      wants_stock |= handback == kStockThroughout;
-      return place.stock->template call<Result, Arguments...>(op_, keys, arguments...);
+      return answer(
+          place, keys, [&](Call& call) { return (call.add(arguments), ..., true); },
+          [&] { return py::make_tuple(arguments...); },
+          [&](const Plan& plan, Call& call) -> Result { return results<Result>(plan, call, arguments...); },
+          [&](const c10::KernelFunction& next) -> Result {
+            return next.template call<Result, Arguments...>(op_, keys, arguments...);
+          });
     });
+  }
+
+  // For any other schema. Attention's calls are long enough not to notice the boxing.
+  struct BoxedKernel : c10::OperatorKernel {
+    Override& owner;
+    const Place& place;
+
+    BoxedKernel(Override& owner, const Place& place) : owner(owner), place(place) {}
+
+    void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+      const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+      owner.answer(
+          place, keys,
+          [&](Call& call) {
+            call.add_backend_settings();
+            return std::all_of(arguments.begin(), arguments.end(), [&](auto& each) { return call.add_boxed(each); });
+          },
+          [&] { return boxed_to_python(arguments); },
+          [&](const Plan& plan, Call& call) {
+            torch::jit::drop(*stack, arguments.size());
+            const size_t first = stack->size();
+            for (const int slot : plan.results) stack->emplace_back(tensor_in(call, slot));
+            for (const auto& [at, number] : plan.numbers) (*stack)[first + at] = number;
+          },
+          [&](const c10::KernelFunction& next) { next.callBoxed(op, keys, stack); });
+    }
+  };
+
+  // For what `Call::add_boxed` takes.
+  static py::tuple boxed_to_python(c10::ArrayRef<c10::IValue> values) {
+    py::list items;
+    for (const c10::IValue& each : values) {
+      items.append(each.isTensor()     ? py::cast(each.toTensor())
+                   : each.isDouble()   ? py::cast(each.toDouble())
+                   : each.isBool()     ? py::cast(each.toBool())
+                   : each.isInt()      ? py::cast(each.toInt())
+                   : each.isBoolList() ? py::object(boxed_to_python(each.toListRef()))
+                                       : py::none());
+    }
+    return py::tuple(items);
+  }
+
+  static bool applies(const Plan& plan) {
+    if (!plan.has_condition) return true;
+    const py::gil_scoped_acquire gil;
+    return plan.verdict.get().attr("applies")().cast<bool>();
   }
 
   template <class Result, class Input, class... Rest>

@@ -59,7 +59,7 @@ struct Launch {
   }
 };
 
-constexpr int kAbsent = -1;
+constexpr int kAbsent = -1, kOffset = -2, kSeed = -3;  // The last two are `Drawn`'s slots.
 
 inline int slot_of(py::handle spec) { return spec.is_none() ? kAbsent : GEMS_FIELD(spec, slot).cast<int>(); }
 
@@ -130,10 +130,11 @@ struct Plan {
   std::vector<Buffer> buffers;
   std::vector<Step> steps;
   size_t early_steps = 0;
-  bool is_observed = false, makes_first_slot = false, has_derivative = false;
+  bool is_observed = false, makes_first_slot = false, has_derivative = false, has_condition = false;
   uint64_t advance = 0;
   int written = kAbsent;
-  std::vector<int> results, inputs, outputs, saved;
+  std::vector<int> results, inputs, outputs, saved, draw_from;
+  std::vector<std::pair<size_t, int64_t>> numbers;  // the results that are, by their position
 
   Plan(py::handle source, py::handle hooks)
       : verdict(source), hooks(hooks), is_declined(PyExceptionInstance_Check(source.ptr())) {
@@ -143,6 +144,7 @@ struct Plan {
       tallies.emplace_back(reinterpret_cast<int64_t*>(GEMS_FIELD(counter, address).cast<uintptr_t>()), amount);
     }
     is_lasting = GEMS_FIELD(plan, is_lasting).cast<bool>();
+    fits_any_tensor = GEMS_FIELD(plan, fits_any_tensor).cast<bool>();
     if (is_declined) {
       handback = GEMS_FIELD(plan, handback).cast<int>();
       return;
@@ -154,12 +156,17 @@ struct Plan {
     }
     for (py::handle launch : GEMS_FIELD(source, launches)) steps.push_back(step_of(launch));
     early_steps = steps.size() - GEMS_FIELD(plan, late_launches).cast<size_t>();
-    results = slots_of(GEMS_FIELD(plan, results));
+    for (py::handle result : GEMS_FIELD(plan, results)) {
+      const bool is_number = PyLong_Check(result.ptr());
+      if (is_number) numbers.emplace_back(results.size(), result.cast<int64_t>());
+      results.push_back(is_number ? kAbsent : slot_of(result));
+    }
     advance = GEMS_FIELD(plan, advance).cast<uint64_t>();
     written = slot_of(GEMS_FIELD(plan, written));
     is_observed = !GEMS_FIELD(plan, observer).is_none();
     makes_first_slot = !GEMS_FIELD(plan, first_slot).is_none();
-    fits_any_tensor = GEMS_FIELD(plan, fits_any_tensor).cast<bool>();
+    has_condition = !GEMS_FIELD(plan, condition).is_none();
+    draw_from = slots_of(GEMS_FIELD(plan, draw_from));
     if (const py::object derivative = GEMS_FIELD(plan, derivative); !derivative.is_none()) {
       has_derivative = true;
       inputs = slots_of(GEMS_FIELD(derivative, inputs));

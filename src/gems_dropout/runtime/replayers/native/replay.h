@@ -15,7 +15,12 @@ namespace autograd = torch::autograd;
 
 inline void run(const SharedPlan& plan, Call& call);
 
-inline at::Tensor tensor_in(const Call& call, int slot) { return slot == kAbsent ? at::Tensor() : call.slots[slot]; }
+inline at::Tensor tensor_in(const Call& call, int slot) {
+  if (slot >= kAbsent) return slot == kAbsent ? at::Tensor() : call.slots[slot];
+  const at::Tensor scalar = at::detail::empty_cpu({}, at::kLong);
+  *scalar.mutable_data_ptr<int64_t>() = slot == kSeed ? call.draw.seed : call.draw.offset;
+  return scalar;
+}
 
 inline autograd::variable_list results_of(const Plan& plan, const Call& call) {
   autograd::variable_list results;
@@ -157,6 +162,9 @@ inline Values allocate_and_draw(const Plan& plan, Call& call) {
     const py::gil_scoped_acquire gil;
     const py::object reserved = plan.verdict.get().attr("reserve")(call.generator);
     std::tie(call.draw.seed, call.draw.offset) = reserved.cast<std::pair<uint64_t, uint64_t>>();
+  } else if (!plan.draw_from.empty()) {
+    call.draw.seed = *call.slots[plan.draw_from[0]].const_data_ptr<int64_t>();
+    call.draw.offset = *call.slots[plan.draw_from[1]].const_data_ptr<int64_t>();
   } else if (plan.makes_first_slot) {
     const py::gil_scoped_acquire gil;
     call.slots[0] = plan.verdict.get().attr("make_first_slot")(call.generator).cast<at::Tensor>();

@@ -1,6 +1,7 @@
 // A call's signature, which holds all that Python may decide by, and the cache from signatures to plans.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/forward_grad.h>
@@ -75,6 +76,34 @@ struct Call {
     generator = given;
     add(kGenerator, std::hash<c10::Device>()(given.device()));
     signature.push_back(torch::autograd::get_current_graph_task_id() != -1);
+  }
+
+  // False for what no signature can hold.
+  bool add_boxed(const c10::IValue& value) {
+    if (value.isTensor()) {
+      add(value.toTensor());
+    } else if (value.isDouble()) {
+      add(value.toDouble());
+    } else if (value.isBool() || value.isInt()) {
+      value.isBool() ? add(value.toBool()) : add(kInt, value.toInt());
+    } else if (value.isBoolList()) {
+      add(kSequence, value.toListRef().size());
+      for (const c10::IValue& item : value.toListRef()) signature.push_back(item.toBool());
+    } else {
+      add(kNone);
+      return value.isNone();
+    }
+    return true;
+  }
+
+  // The twin of `backend_settings` in ../../private/torch_private.py. Autocast shows in the excluded keys.
+  void add_backend_settings() {
+    at::Context& context = at::globalContext();
+    signature.append({context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP(), context.userEnabledMathSDP(),
+                      context.userEnabledCuDNNSDP(), context.allowFP16BF16ReductionMathSDP(),
+                      context.deterministicAlgorithms(), context.deterministicAlgorithmsWarnOnly(),
+                      static_cast<int64_t>(c10::impl::tls_local_dispatch_key_set().excluded_.raw_repr())});
+    for (const auto backend : context.sDPPriorityOrder()) signature.push_back(static_cast<int64_t>(backend));
   }
 
   // Completes the signature. False if a tensor is more than strided memory.

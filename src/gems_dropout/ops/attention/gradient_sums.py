@@ -14,14 +14,16 @@ class GradientSums:
 
     def terms_of(self, gradient: Spec, frame: Ints, at_hand: Spec = None) -> Spec:
         """Where the kernel is to write them, unless they are `at_hand` anyway."""
-        if not gradient or gradient.numel == math.prod(frame):
-            return gradient and gradient._replace(shape=frame, strides=row_major(frame))
+        if not gradient or gradient.shape == frame:
+            return gradient
+        if gradient.numel == math.prod(frame):
+            return gradient._replace(shape=frame, strides=row_major(frame))
         terms = (at_hand or empty_rows(self._draft, gradient.dtype, frame))._replace(
             shape=frame, strides=row_major(frame)
         )
         strides = broadcast_to(gradient, frame).strides
         summed = [dim for dim, stride in enumerate(strides) if not stride]
         shape = tuple([size for dim, size in enumerate(frame) if dim not in summed])
-        total = gradient._replace(shape=shape, strides=row_major(shape))
+        total = gradient._replace(shape=shape, strides=tuple(filter(None, strides)))
         self.calls.append(AtenCall("sum", "IntList_out", {"self": terms, "dim": summed, "out": total}))
         return None if at_hand else terms
