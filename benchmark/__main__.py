@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -17,12 +18,12 @@ import triton
 from tqdm import tqdm
 
 import gems_dropout
-from benchmark import compiled, host, kernels, plots, report, steps, targets
+from benchmark import compiled, host, kernels, plots, report, sdpa_calls, sdpa_steps, steps, targets
 from benchmark.cases import CASES, FULL_SIZE
 from benchmark.contenders import OURS, peer_versions
 from benchmark.kernels import Job
 
-PARTS = ("host", "steps", "compiled", "ranks", "attention", "kernels", "sweep")
+PARTS = ("host", "steps", "compiled", "ranks", "attention", "sdpa_calls", "sdpa_steps", "kernels", "sweep")
 
 
 def _jobs(part: str, pattern: str) -> list[Job]:
@@ -33,12 +34,10 @@ def _jobs(part: str, pattern: str) -> list[Job]:
     return [Job(case.name, "bfloat16", 2**power, True) for case in cases if case.swept for power in range(10, 31, 2)]
 
 
-def _compile_in_parallel(jobs: list[Job]) -> None:
-    # Other sizes share these kernels. The fused cases, which take longest, start first.
-    jobs = [job for job in reversed(jobs) if job.count <= 2**16 or job.count == FULL_SIZE]
+def _compile_in_parallel(warm_up: Callable, jobs: list) -> None:
     workers = min(os.cpu_count() or 1, 12, torch.cuda.mem_get_info()[0] // (6 * 2**30)) or 1
     with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        list(tqdm(pool.map(kernels.warm_up, jobs), "compiling", len(jobs)))
+        list(tqdm(pool.map(warm_up, jobs), "compiling", len(jobs)))
 
 
 def _machine() -> dict[str, str]:
@@ -62,16 +61,31 @@ def _measure(parts: list[str], pattern: str, file: Path, commit: str) -> None:
     if not gems_dropout.runtime.is_native():
         print("These figures are the Python replayer's.", file=sys.stderr)
     jobs = {part: _jobs(part, pattern) for part in ("ranks", "attention", "kernels", "sweep") if part in parts}
-    models = [name for name in steps.MODELS if pattern in name]
+
+    def matching(names: Iterable[str]) -> list[str]:
+        return [name for name in names if pattern in name]
+
     if all_jobs := [job for each in jobs.values() for job in each]:
-        _compile_in_parallel(all_jobs)
+        # Other sizes share these kernels. The fused cases, which take longest, start first.
+        all_jobs = [job for job in reversed(all_jobs) if job.count <= 2**16 or job.count == FULL_SIZE]
+        _compile_in_parallel(kernels.warm_up, all_jobs)
     for part in parts:
         if part == "host":
             results[part] = host.measure()
         elif part == "compiled":
-            results[part] = compiled.measure([name for name in compiled.MODELS if pattern in name])
+            results[part] = compiled.measure(matching(compiled.MODELS))
+        elif part == "sdpa_calls":
+            calls = [each for each in sdpa_calls.CALLS if pattern in each.name]
+            _compile_in_parallel(sdpa_calls.warm_up, calls)
+            results[part] = [row for call in tqdm(calls, part) for row in sdpa_calls.measure(call)]
+        elif part == "sdpa_steps":
+            results[part] = [row for name in tqdm(matching(sdpa_steps.WORKLOADS)) for row in sdpa_steps.measure(name)]
+            steps.free_the_last_model()
+            results[part] += compiled.measure(matching(compiled.SDPA_MODELS))
         else:
-            measure, items = (steps.measure, models) if part == "steps" else (kernels.measure, jobs[part])
+            measure, items = (
+                (steps.measure, matching(steps.MODELS)) if part == "steps" else (kernels.measure, jobs[part])
+            )
             results[part] = [row for item in tqdm(items, part) for row in measure(item)]
         results.setdefault("runs", {})[part] = run
         rounded = json.dumps(json.loads(json.dumps(results), parse_float=lambda digits: round(float(digits), 2)))
@@ -93,7 +107,8 @@ def main() -> None:
     if not options.redraw:
         if gems_dropout.device == "cpu" or not torch.cuda.is_available():
             sys.exit("The benchmark needs a GPU, with Triton's interpreter off.")
-        if not any(options.case in name for name in (*CASES, *steps.MODELS, *compiled.MODELS)):
+        of_sdpa = *[each.name for each in sdpa_calls.CALLS], *sdpa_steps.WORKLOADS, *compiled.SDPA_MODELS
+        if not any(options.case in name for name in (*CASES, *steps.MODELS, *compiled.MODELS, *of_sdpa)):
             parser.error(f"no case's name contains {options.case!r}")
         if not options.commit:
             parser.error("this is no git checkout, so name its commit with --commit")

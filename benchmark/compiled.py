@@ -1,7 +1,7 @@
 """`torch.compile` with its own dropout and with `compiled=True`, and for a workload of each group, `fuse` beside them.
 
-Each of the three has a process and empty caches of its own. They take their first steps side by side, and are then
-timed in turns.
+`SDPA_MODELS` have other variants. Each variant has a process and empty caches of its own. They take their first steps
+side by side, and are then timed in turns.
 """
 
 import concurrent.futures
@@ -18,10 +18,16 @@ import torch
 
 import gems_dropout
 from benchmark import steps, workloads
-from benchmark.contenders import COMPILED, OURS, STOCK
+from benchmark.contenders import COMPILED, CUDNN, OURS, STOCK
 from benchmark.steps import DROPOUT_OFF, FUSE, STOCK_AGAIN, Trainer
 
 EAGER_MASKS = "compiled=True"
+WITH_ATTENTION, WITH_BOTH = "torch.compile, attention=True", "compiled=True, attention=True"
+SWITCHES = {
+    EAGER_MASKS: {"compiled": True},
+    WITH_ATTENTION: {"attention": True},
+    WITH_BOTH: {"compiled": True, "attention": True},
+}
 EAGER_VARIANTS = (STOCK, STOCK_AGAIN, OURS, FUSE, DROPOUT_OFF)
 MEASURES = ("step_ms", "peak_bytes", "first_step_seconds")
 COMPILE_TIME_TARGET = 1.15
@@ -32,6 +38,7 @@ class Model(NamedTuple):
     make: Callable[[], workloads.Workload]
     gib: int  # that its processes take together
     targets: tuple[float, ...] = ()  # for the `MEASURES`, over torch.compile's
+    variants: tuple[str, ...] = (COMPILED, EAGER_MASKS)
 
 
 def _shortened(workload: Callable, *sizes: int, layers: int, targets: tuple[float, float]) -> Model:
@@ -40,18 +47,29 @@ def _shortened(workload: Callable, *sizes: int, layers: int, targets: tuple[floa
 
 BESIDE_FUSE = {"lora 8x1024": 32, "vit 128": 32, "mpnet 64x384": 48, "encoder 128x256": 16}
 MODELS = {
-    **{name: Model(workloads.WORKLOADS[name], gib) for name, gib in BESIDE_FUSE.items()},
+    **{
+        name: Model(workloads.WORKLOADS[name], gib, variants=(FUSE, COMPILED, EAGER_MASKS))
+        for name, gib in BESIDE_FUSE.items()
+    },
     "encoder 256x256, 3 layers": _shortened(workloads.encoder, 256, 256, layers=3, targets=(0.92, 0.89)),
     "vit 128, 3 layers": _shortened(workloads.vit, 128, layers=3, targets=(0.98, 0.93)),
     "bert 64x512, 3 layers": _shortened(workloads.bert, 64, 512, layers=3, targets=(0.98, 0.97)),
     "lora 8x1024, 2 layers": _shortened(workloads.lora, 8, 1024, layers=2, targets=(0.98, 0.95)),
 }
+SDPA_MODELS = {
+    "bert 64x512, compiled": Model(
+        lambda: workloads.bert(64, 512)._replace(avoids_cudnn=True),
+        GIB_AT_ONCE,
+        variants=(COMPILED, WITH_ATTENTION, WITH_BOTH, CUDNN, DROPOUT_OFF),
+    )
+}
+_ALL_MODELS = MODELS | SDPA_MODELS
 
 
 @functools.cache
 def _trainer(name: str) -> Trainer:
     torch.manual_seed(0)
-    return Trainer(MODELS[name].make)
+    return Trainer(_ALL_MODELS[name].make)
 
 
 def _first_step(name: str, variant: str, caches: str) -> dict:
@@ -59,8 +77,8 @@ def _first_step(name: str, variant: str, caches: str) -> dict:
     trainer = _trainer(name)
     torch.cuda.synchronize()
     started = time.perf_counter()
-    if variant == EAGER_MASKS:
-        gems_dropout.enable(compiled=True)
+    if variant in SWITCHES:
+        gems_dropout.enable(**SWITCHES[variant])
     if variant != FUSE:
         trainer.loss = torch.compile(trainer.workload.loss)
     trainer.seconds(variant, 1)
@@ -93,8 +111,9 @@ def _seconds(name: str, variant: str, count: int) -> float:
     return _trainer(name).seconds(variant, count)
 
 
-def _peak_bytes(name: str, variant: str) -> int:
-    return _trainer(name).peak_bytes(variant)
+def _one_step(name: str, variant: str) -> dict:
+    row = {"peak_bytes": _trainer(name).peak_bytes(variant)}
+    return row | (steps.attentions_calls() if variant == WITH_ATTENTION else {})
 
 
 class Processes:
@@ -102,7 +121,7 @@ class Processes:
 
     def __init__(self, name: str, stack: contextlib.ExitStack) -> None:
         self._name, self._workers, self._first_steps = name, {}, {}
-        for variant in [FUSE] * (name in BESIDE_FUSE) + [COMPILED, EAGER_MASKS]:
+        for variant in _ALL_MODELS[name].variants:
             caches = stack.enter_context(tempfile.TemporaryDirectory())
             pool = stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
             self._first_steps[variant] = pool.submit(_first_step, name, variant, caches)
@@ -117,9 +136,11 @@ class Processes:
     def rows(self) -> list[dict]:
         rows = {variant: {"model": self._name, "variant": variant} for variant in self._workers}
         for variant, first_step in self._first_steps.items():
-            rows[variant] |= first_step.result() | ({} if variant == FUSE else self._call(variant, _likeness_to_eager))
+            rows[variant] |= first_step.result()
+            if variant != FUSE and self._name in MODELS:
+                rows[variant] |= self._call(variant, _likeness_to_eager)
         for variant, row in rows.items():
-            row["peak_bytes"] = self._call(variant, _peak_bytes, variant)
+            row |= self._call(variant, _one_step, variant)
         times = steps.seconds_in_turns({each: functools.partial(self._call, each, _seconds, each) for each in rows})
         for worker in self._workers.values():
             worker.shutdown()  # Before the next model is timed, which an ending process would disturb.
@@ -129,7 +150,7 @@ class Processes:
 def _in_waves(names: list[str]) -> list[list[str]]:
     waves: list[list[str]] = []
     for name in names:
-        if not waves or sum(MODELS[each].gib for each in [*waves[-1], name]) > GIB_AT_ONCE:
+        if not waves or sum(_ALL_MODELS[each].gib for each in [*waves[-1], name]) > GIB_AT_ONCE:
             waves.append([])
         waves[-1].append(name)
     return waves

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 import torch._functorch.config
+from torch.nn.attention import SDPBackend
 
 import gems_dropout
 from benchmark.cases import Case, P
@@ -18,6 +19,8 @@ OURS = "gems_dropout"
 OURS_COMPILED = "gems_dropout, compiled"
 STOCK = "stock"
 COMPILED = "torch.compile"
+CUDNN = "cuDNN"
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 PEER_MODULES = {"FlagGems": "flag_gems", "flash-attention": "flash_attn"}
 
 torch._functorch.config.donated_buffer = False  # One backward is timed many times.

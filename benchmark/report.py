@@ -5,8 +5,18 @@ import math
 from collections.abc import Callable, Iterable
 
 from benchmark import compiled
-from benchmark.contenders import COMPILED, OURS, STOCK
-from benchmark.steps import DROPOUT_OFF, FUSE, FUSED, HAND_WRITTEN, RECOMPUTED, STOCK_AGAIN
+from benchmark.contenders import COMPILED, CUDNN, OURS, STOCK
+from benchmark.sdpa_calls import AT_ZERO
+from benchmark.steps import (
+    ATTENTION,
+    ATTENTION_AND_FUSE,
+    DROPOUT_OFF,
+    FUSE,
+    FUSED,
+    HAND_WRITTEN,
+    RECOMPUTED,
+    STOCK_AGAIN,
+)
 from benchmark.workloads import GROUPS
 
 HEADLINE = {OURS: "enable()", FUSE: "+ fuse", RECOMPUTED: "+ recompute_outputs()", DROPOUT_OFF: "Dropout off"}
@@ -158,6 +168,46 @@ def compiled_tables(rows: list[dict]) -> str:
     return _beside_fuse(models) + "\n\n" + _table(["Over torch.compile's", "torch.compile", *columns], lines)
 
 
+def sdpa_call_table(rows: list[dict]) -> str:
+    def cells(group: dict) -> list[str]:
+        ours, stock = group[OURS], group[STOCK]
+        times = [
+            f"{group[each]['device_us'] / stock['device_us']:.2f}" if each in group else ""
+            for each in (OURS, CUDNN, AT_ZERO)
+        ]
+        wall_time, peaks = ours["wall_us"] / stock["wall_us"], [each["peak_bytes"] / 2**20 for each in (ours, stock)]
+        served = "yes" if ours["is_served"] else "no"
+        return [f"{stock['device_us']:.0f}", *times, f"{wall_time:.2f}", "{:.0f} ({:.0f})".format(*peaks), served]
+
+    columns = ["Stock, µs", "Ours", CUDNN, "Stock at p = 0", "Our wall time", "Peak, MiB (stock's)", "Served"]
+    lines = [[case, *cells(group)] for case, group in grouped(rows, lambda row: row["case"]).items()]
+    return _table(["Device time over stock's", *columns], lines)
+
+
+def sdpa_variants(variants: dict) -> list[dict]:
+    """Stock, with attention=True, and with all that we have."""
+    is_compiled = COMPILED in variants
+    names = (
+        (COMPILED, compiled.WITH_ATTENTION, compiled.WITH_BOTH)
+        if is_compiled
+        else (STOCK, ATTENTION, ATTENTION_AND_FUSE)
+    )
+    return [variants[each] for each in names]
+
+
+def sdpa_step_table(rows: list[dict]) -> str:
+    def cells(variants: dict) -> list[str]:
+        stock, ours, most = sdpa_variants(variants)
+        first = _stock_and_noise(variants) if STOCK in variants else [_absolute(stock), ""]
+        ratios = [_ratios(each, stock) for each in (ours, most, variants[CUDNN], variants[DROPOUT_OFF])]
+        return [*first, *ratios, f"{ours['served']} of {ours['served'] + ours['handed_back']}"]
+
+    columns = ["Stock", "Stock again", ATTENTION, "+ fuse, or compiled=True", CUDNN, HEADLINE[DROPOUT_OFF], "Served"]
+    return _table(
+        ["Time / peak over stock's", *columns], [[name, *cells(each)] for name, each in by_workload(rows).items()]
+    )
+
+
 def host_table(host: dict) -> str:
     calls = [
         [row["call"], f"{row[STOCK]:.1f}", f"{row[OURS]:.1f}", f"{row[OURS] / row[STOCK]:.2f}"] for row in host["calls"]
@@ -173,11 +223,14 @@ def host_table(host: dict) -> str:
 
 def failures(results: dict) -> list[dict]:
     kernels = itertools.chain(*[results.get(part, ()) for part in ("ranks", "attention", "kernels", "sweep")])
-    return [row for row in kernels if "error" in row] + [
+    wrong_calls = [row for row in results.get("sdpa_calls", ()) if not row.get("equals_stock", True)]
+    wrong_steps = [
         {"contender": f"{OURS} ({row['variant']})", "case": row["model"], "error": "its loss is not stock's"}
-        for row in results.get("steps", ())
+        for row in (*results.get("steps", ()), *results.get("sdpa_steps", ()))
         if not row.get("equals_stock", True)
     ]
+    errors = [row for row in kernels if "error" in row]
+    return [*errors, *[row | {"error": "its results are not stock's"} for row in wrong_calls], *wrong_steps]
 
 
 def markdown(results: dict) -> str:
@@ -185,6 +238,8 @@ def markdown(results: dict) -> str:
         "kernels": kernel_table,
         "ranks": product_table,
         "attention": product_table,
+        "sdpa_calls": sdpa_call_table,
+        "sdpa_steps": sdpa_step_table,
         "sweep": lambda rows: f"{sweep_table(rows)}\n\n{growth(rows)}",
         "steps": step_tables,
         "compiled": compiled_tables,

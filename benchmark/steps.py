@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gems_dropout
 from benchmark import timing
-from benchmark.contenders import COMPILED, OURS, STOCK, enabled
+from benchmark.contenders import COMPILED, CUDNN, OURS, STOCK, WITHOUT_CUDNN, enabled
 from benchmark.networks import hand_written_encoder
 from benchmark.workloads import WORKLOADS, Workload
 from gems_dropout.fusion.entries import MARK
@@ -21,6 +22,8 @@ from gems_dropout.fusion.marks import Mark
 STOCK_AGAIN = "stock again"
 RECOMPUTED = "+ recompute_outputs"
 FUSE = "+ fuse"
+ATTENTION = "attention=True"
+ATTENTION_AND_FUSE = "attention=True, fuse"
 FUSED = "fused modules"
 DROPOUT_OFF = "stock, dropout off"
 VARIANTS = (STOCK, STOCK_AGAIN, OURS, FUSE, RECOMPUTED, DROPOUT_OFF)
@@ -55,7 +58,12 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             if variant in (OURS, RECOMPUTED, FUSE):
                 stack.enter_context(enabled())
-            if variant == FUSE:
+            if variant in (ATTENTION, ATTENTION_AND_FUSE):
+                stack.enter_context(enabled(attention=True))
+            if self.workload.avoids_cudnn:
+                first = [SDPBackend.CUDNN_ATTENTION] * (variant == CUDNN)
+                stack.enter_context(sdpa_kernel([*first, *WITHOUT_CUDNN], set_priority=True))
+            if variant in (FUSE, ATTENTION_AND_FUSE):
                 for module, mark in self._marks.items():
                     vars(module)[MARK] = mark
                     stack.callback(vars(module).pop, MARK)
@@ -113,15 +121,23 @@ class Trainer:
             return self.forward(variant).item(), torch.cuda.default_generators[0].get_offset()
 
 
+def attentions_calls() -> dict[str, int]:
+    stats = gems_dropout.stats()["scaled_dot_product_attention"]
+    return {"served": stats.triton_calls, "handed_back": sum(stats.stock_calls.values())}
+
+
 def _one_step(trainer: Trainer, variant: str) -> dict:
     row = {"peak_bytes": trainer.peak_bytes(variant)}
     if variant in (OURS, RECOMPUTED):
         stats = gems_dropout.stats()
         row["served"], row["handed_back"] = stats.served_calls, stats.handed_back_calls
         row["equals_stock"] = trainer.seeded_outcome(variant) == trainer.seeded_outcome(STOCK)
+    if variant == ATTENTION:
+        row |= attentions_calls()
     if variant == FUSE:
         row["served"], row["handed_back"] = trainer.fused_calls()
-        (loss, offset), (stocks_loss, stocks_offset) = map(trainer.seeded_outcome, (FUSE, STOCK))
+    if variant in (FUSE, ATTENTION, ATTENTION_AND_FUSE):
+        (loss, offset), (stocks_loss, stocks_offset) = map(trainer.seeded_outcome, (variant, STOCK))
         row["equals_stock"] = offset == stocks_offset and math.isclose(loss, stocks_loss, rel_tol=LOSS_TOLERANCE)
     return row
 
@@ -134,15 +150,24 @@ def seconds_in_turns(variants: dict[str, Callable[[int], float]]) -> dict[str, f
     return timing.in_turns(samplers, TURNS if fitting > 2 else LONG_STEP_TURNS)
 
 
-def measure(name: str) -> list[dict]:
-    gc.collect()  # What is left of the last model would count in the peaks.
+def free_the_last_model() -> None:
+    """What is left of it would count in the peaks."""
+    gc.collect()
     torch.cuda.empty_cache()
+
+
+def measure(name: str) -> list[dict]:
+    free_the_last_model()
     trainers = dict.fromkeys(VARIANTS, Trainer(WORKLOADS.get(name, hand_written_encoder)))
     if name == HAND_WRITTEN:
         trainers[COMPILED] = Trainer(functools.partial(hand_written_encoder, compiled=True))
         trainers[FUSED] = Trainer(functools.partial(hand_written_encoder, fused=True))
         for variant, trainer in trainers.items():
             trainer.seconds(variant, 1)  # Every peak then holds the same three models and optimizers.
+    return rows_of(name, trainers)
+
+
+def rows_of(name: str, trainers: dict[str, Trainer]) -> list[dict]:
     rows = {variant: _one_step(trainer, variant) for variant, trainer in trainers.items()}
     times = seconds_in_turns({variant: functools.partial(each.seconds, variant) for variant, each in trainers.items()})
     return [

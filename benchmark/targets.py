@@ -8,7 +8,8 @@ import torch
 from benchmark import compiled
 from benchmark.cases import CASES, EVEN_ATTENTION, ODD_ATTENTION
 from benchmark.contenders import COMPILED, OURS, STOCK
-from benchmark.report import DIRECTIONS, by_workload, copies, grouped
+from benchmark.report import DIRECTIONS, by_workload, copies, grouped, sdpa_variants
+from benchmark.sdpa_calls import CALLS
 from benchmark.steps import FUSE, RECOMPUTED, STOCK_AGAIN
 
 STEPS = {  # time and peak over stock's
@@ -43,6 +44,15 @@ STEPS = {  # time and peak over stock's
     ("bert 32x512", RECOMPUTED): (1.1, 1.0),
     ("t5 32x512", RECOMPUTED): (1.1, 0.765),
     ("bert 32x512, eager attention", RECOMPUTED): (1.1, 0.8),
+}
+SDPA_STEPS = {  # with attention=True alone
+    "bert 64x512": (0.76, 0.98),
+    "distilbert 64x512": (0.76, 0.98),
+    "t5 96x512, row-major bias": (0.83, 0.95),
+    "t5 96x512, permuted bias": (0.54, 0.56),
+    "gpt, sdpa 64x512": (0.96, 0.96),
+    "bert 32x128": (1.0, 0.98),
+    "bert 64x512, compiled": (0.72, 1.0),
 }
 
 
@@ -96,6 +106,21 @@ def _attention(rows: list[dict]) -> Iterator[Figure]:
         yield Figure("attention, 509 keys over 512", times[ODD_ATTENTION.name] / times[EVEN_ATTENTION.name], 1.25)
 
 
+def _sdpa_calls(rows: list[dict]) -> Iterator[Figure]:
+    """A call that is left to stock runs stock's kernels, so its device time would only show the noise."""
+    targets = {call.name: call.target for call in CALLS}
+    for case, group in grouped(rows, lambda row: row["case"]).items():
+        target = targets[case] or (1.0 if group[OURS]["is_served"] else None)
+        yield Figure(f"SDPA, {case}", group[OURS]["device_us"] / group[STOCK]["device_us"], target)
+
+
+def _sdpa_steps(rows: list[dict]) -> Iterator[Figure]:
+    for name, variants in by_workload(rows).items():
+        stock, ours, _ = sdpa_variants(variants)
+        for of, target in zip(("step_ms", "peak_bytes"), SDPA_STEPS.get(name, (1.0, 1.0)), strict=True):
+            yield Figure(f"{name}, attention=True, {of}", ours[of] / stock[of], target)
+
+
 def _sweep(rows: list[dict]) -> Iterator[Figure]:
     timed = (row for row in rows if "wall_us" in row)
     for (case, count), group in grouped(timed, lambda row: (row["case"], row["count"])).items():
@@ -114,6 +139,8 @@ def verdict(results: dict) -> str:
         "compiled": _compiled,
         "ranks": _products,
         "attention": _attention,
+        "sdpa_calls": _sdpa_calls,
+        "sdpa_steps": _sdpa_steps,
         "kernels": _kernels,
         "sweep": _sweep,
         "host": _host,

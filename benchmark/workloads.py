@@ -17,6 +17,7 @@ class Workload(NamedTuple):
     autocast: bool = True
     even_at_zero: bool = False
     skip_dropped: bool = False
+    avoids_cudnn: bool = False
     choose_batch: Callable[[int], None] | None = None  # by the step's number, if the batches differ
 
 
@@ -76,6 +77,12 @@ def bert_of_changing_length(batch: int, lengths: range) -> Workload:
     return Workload(model, lambda: batches[chosen](), choose_batch=choose_batch)
 
 
+def distilbert(batch: int, length: int) -> Workload:
+    import transformers
+
+    return _classifier(transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig()), batch, length)
+
+
 def gpt2(batch: int, length: int) -> Workload:
     import transformers
 
@@ -90,6 +97,19 @@ def t5(batch: int, length: int, **sizes: object) -> Workload:
     config = transformers.T5Config(decoder_start_token_id=0, use_cache=False, **sizes)
     model = transformers.T5ForConditionalGeneration(config)
     return _language_model(model, input_ids=_tokens(batch, length), labels=_tokens(batch, length // 4))
+
+
+def t5_with_bias_in(order: tuple[int, ...], batch: int, length: int) -> Workload:
+    """Releases of transformers differ in the order of the bias's dimensions in memory, which decides SDPA's backend."""
+
+    def laid_out(compute_bias: Callable[..., torch.Tensor], *arguments: object, **options: object) -> torch.Tensor:
+        return compute_bias(*arguments, **options).permute(order).contiguous().movedim((0, 1, 2, 3), order)
+
+    workload = t5(batch, length)
+    for module in workload.model.modules():
+        if hasattr(module, "relative_attention_bias"):
+            module.compute_bias = functools.partial(laid_out, module.compute_bias)
+    return workload
 
 
 def vit(batch: int, *, layers: int = 12) -> Workload:

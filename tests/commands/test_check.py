@@ -14,6 +14,7 @@ def test_check_describes_the_machine_and_passes_for_every_op():
     assert all(each in output for each in (torch.__version__, triton.__version__, platform.python_version(), "Device:"))
     assert re.search(r"^Compiler: .*\d+\.\d+", output, re.MULTILINE)
     assert re.findall(r"^(\w+) +ok,", output, re.MULTILINE) == list(OPS)
+    assert re.findall(r"^(\w+) attention +ok$", output, re.MULTILINE) == ["flash", "efficient", "math"]
     assert f"Replayer: {'native' if IS_NATIVE else 'Python, because GEMS_DROPOUT_NATIVE is 0'}\n" in output
     assert output.count(" us, stock") == (len(OPS) if torch.cuda.is_available() else 0)
 

@@ -321,9 +321,8 @@ def test_memory_at_32768_tokens(backend):
     tensors = halves((1, 4 if backend == "flash" else 1), 32768, 32768, bias=None if backend == "flash" else (1, 32768))
     leaves, attend = [each.requires_grad_() for each in tensors.values()], functools.partial(by_sdpa, backend, p=P)
     with serving():
-        attend(
-            *[each[..., :8, :] if each.dim() > 2 else each[:, :8] for each in leaves]
-        )  # The self-check takes memory too.
+        # The self-check takes memory too.
+        attend(*[each[..., :8, :] if each.dim() > 2 else each[:, :8] for each in leaves])
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         output = attend(*leaves)

@@ -341,6 +341,7 @@ def describe(case, launch, compiled):
 
 
 def compile_all(gpu, cases, report, chip=H100):
+    chip = chip._replace(is_nvidias=gpu.startswith("sm"), is_hopper=gpu == "sm_90")
     target.serves, target.chip, target.is_capturing = lambda tensor: True, lambda device: chip, lambda device: False
     LoadedPlan.start = lambda loaded, at, values: None
     target.allocate = Interpreter().allocate
@@ -361,6 +362,5 @@ if __name__ == "__main__":
     if "--small" in sys.argv:
         chosen, chip = ON_A_SMALL_CHIP, H100._replace(shared_memory_bytes=2**16)
     if "--products" in sys.argv:
-        gpu = sys.argv[1]
-        chosen, chip = PRODUCTS, H100._replace(shared_memory_bytes=SHARED_BYTES[gpu], is_hopper=gpu == "sm_90")
+        chosen, chip = PRODUCTS, H100._replace(shared_memory_bytes=SHARED_BYTES[sys.argv[1]])
     compile_all(sys.argv[1], chosen, lambda *compiled: print(json.dumps(describe(*compiled)), flush=True), chip)

@@ -1,6 +1,7 @@
 """Attention by its definition under a given mask, and the ways to reach each of SDPA's backends."""
 
 import contextlib
+import functools
 import math
 from unittest import mock
 
@@ -76,11 +77,17 @@ def stocks_keep(backend, shape, p, seed, offset=0):
     return (reference.flash_keep if backend == "flash" else reference.efficient_keep)(shape, p, gpu)
 
 
+@functools.cache
+def _settle_the_order():
+    """The first choice of a backend on a GPU overwrites the order of priority."""
+    torch_private.sdpa_backend(**dict.fromkeys(("query", "key", "value"), torch.zeros(1, 1, 8, 8, device=DEVICE)))
+
+
 @contextlib.contextmanager
 def picking(backend):
     """Makes SDPA choose it. A CPU has only the math backend, so there we are told that it chose another."""
     if ON_GPU:
-        torch_private.sdpa_backend(**dict.fromkeys(("query", "key", "value"), values(1, 1, 8, 8)))  # It sets the order.
+        _settle_the_order()
     also = [BACKENDS["flash"]] * (backend == "math")
     told = mock.patch.object(torch_private, "sdpa_backend", lambda **_: BACKENDS[backend].name)
     with sdpa_kernel([BACKENDS[backend], *also], set_priority=True), contextlib.nullcontext() if ON_GPU else told:

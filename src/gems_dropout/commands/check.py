@@ -11,7 +11,7 @@ from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.language import triton
 from gems_dropout.runtime.replayers.native import compiler, loading
 from gems_dropout.runtime.targets import target
-from gems_dropout.stock import probes, selfcheck
+from gems_dropout.stock import attention_probes, probes, selfcheck
 from gems_dropout.stock.table import OPS, AtenOp
 from gems_dropout.version import __version__
 
@@ -27,6 +27,10 @@ def _speeds(op: AtenOp) -> str:
     return f"{ours * 1000:7.0f} us, stock {stock * 1000:5.0f} us"
 
 
+def _verdict(failure: Declined) -> str:
+    return "MISMATCH" if failure.reason == reasons.MISMATCH else failure.reason
+
+
 def _print_versions() -> None:
     of_triton = "no Triton" if language.absence else f"Triton {triton.__version__}"
     print(f"gems_dropout {__version__}, PyTorch {torch.__version__}, {of_triton}")
@@ -36,7 +40,7 @@ def _print_versions() -> None:
 
 
 def check() -> bool:
-    """Describe the machine, and print a line for each op. True unless one of them differs from stock."""
+    """Describe the machine, with a line for each op and each of SDPA's masks. True unless one differs from stock."""
     _print_versions()
     if language.absence:
         print(f"Device: {target.name() if target.is_present() else 'CPU'}")
@@ -52,11 +56,15 @@ def check() -> bool:
     for op in OPS.values():
         kinds = probes.kinds_of(op, target.current_device())
         if failed := {kind: found for kind in kinds if isinstance(found := selfcheck.probe(kind), Declined)}:
-            all_match, reason = False, next(iter(failed.values())).reason
+            all_match = False
             cases = ", ".join(f"{kind.dtype} by {kind.width}" for kind in failed)
-            print(f"{op.name:<24}{'MISMATCH' if reason == reasons.MISMATCH else reason}: {cases}", flush=True)
+            print(f"{op.name:<24}{_verdict(next(iter(failed.values())))}: {cases}", flush=True)
         else:
             print(f"{op.name:<24}ok, {len(kinds):>2} cases{_speeds(op) if target.has_stock else ''}", flush=True)
+    for stream in attention_probes.kinds_on(target.current_device()):
+        found = selfcheck.probe(stream)
+        all_match &= not isinstance(found, Declined)
+        print(f"{stream.name:<24}{_verdict(found) if isinstance(found, Declined) else 'ok'}", flush=True)
     # Last, since a probe may have retired it.
     if loading.is_native():
         print(f"Library: {loading.module.__file__}, which has passed its self-check\nReplayer: native")

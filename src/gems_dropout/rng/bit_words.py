@@ -4,7 +4,9 @@ A product spreads a tile's neighbours over threads, and so would waste most of e
 for 32 neighbours, and only that word of bits passes between threads.
 
 A stream's struct has `draw_of(state)`, to be called ahead of a loop, and `words_at(state, draw, struct, tile)`. That
-tile is `(batch, first_row, row, word)`, with a column vector of rows and a row vector of the words' numbers.
+tile is `(batch, first_row, row, word)`, with a column vector of rows and a row vector of the words' numbers. A stream
+that lies as a product does may also have `spread_at`, which gives what `spread` makes of those words, and passes
+nothing between threads.
 """
 
 from typing import NamedTuple
@@ -20,6 +22,7 @@ from gems_dropout.tiling.vectors import lanes
 WORD = tl.constexpr(32)
 KEPT = tl.constexpr(2.0)  # As a float this has a single bit, so it takes a shift and no comparison.
 _BIT_OF_KEPT, _KEPT_AS_BITS = tl.constexpr(30), tl.constexpr(2**30)
+_SELECT = tl.constexpr("{.reg .pred p; .reg .b32 t; and.b32 t, $1, $2; setp.ne.u32 p, t, 0; selp.f32 $0, $3, $4, p;}")
 
 
 class Quartets(NamedTuple):
@@ -33,6 +36,7 @@ class Quartets(NamedTuple):
     matrix_starts: Steps
     row_stride: int
     rows_start_blocks: tl.constexpr
+    spread_at: None = None
 
 
 def quartets(
@@ -77,15 +81,29 @@ def as_factors(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def as_bools(words: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+def spread(words: tl.tensor, TRANSPOSED: tl.constexpr) -> tuple:
+    """For each bit of a matrix of words, a word and a single bit to test it with."""
     ROWS: tl.constexpr = words.shape[0]
     WORDS: tl.constexpr = words.shape[1]
     place = (tl.arange(0, WORDS * WORD) % WORD).to(tl.uint32)
     if TRANSPOSED:
-        spread = tl.reshape(tl.broadcast_to(tl.trans(words)[:, None, :], (WORDS, WORD, ROWS)), (WORDS * WORD, ROWS))
-        own = spread & (1 << place)[:, None]
+        own = tl.reshape(tl.broadcast_to(tl.trans(words)[:, None, :], (WORDS, WORD, ROWS)), (WORDS * WORD, ROWS))
+        bit = (1 << place)[:, None]
     else:
-        spread = tl.reshape(tl.broadcast_to(words[:, :, None], (ROWS, WORDS, WORD)), (ROWS, WORDS * WORD))
+        own = tl.reshape(tl.broadcast_to(words[:, :, None], (ROWS, WORDS, WORD)), (ROWS, WORDS * WORD))
         # In a product a thread has two neighbours of every eight. After its one shift, each test is by a constant.
-        own = (spread >> (place & 6)[None, :]) & (1 << (place & 25))[None, :]
-    return own != 0
+        own, bit = own >> (place & 6)[None, :], (1 << (place & 25))[None, :]
+    return own, bit
+
+
+@triton.jit
+def select(tests: tl.tuple, value: tl.tensor, OTHER: tl.constexpr, IN_PTX: tl.constexpr) -> tl.tensor:
+    """The value where the bit is set, for what `spread` gives. LLVM would pack the tests into words again."""
+    other = tl.full(value.shape, OTHER, tl.float32)
+    if IN_PTX:
+        value = tl.inline_asm_elementwise(
+            _SELECT, "=f,r,r,f,f", [tests[0], tests[1], value, other], tl.float32, True, 1
+        )
+    else:
+        value = tl.where((tests[0] & tests[1]) != 0, value, other)
+    return value

@@ -56,38 +56,56 @@ class EfficientPattern:
 class _FlashWords(NamedTuple):
     draw_of: tl.constexpr
     words_at: tl.constexpr
+    spread_at: tl.constexpr
 
 
 @triton.jit
-def _dropped_bytes(word: tl.tensor, addends: tl.tensor) -> tl.tensor:
-    """The top bit of each byte says whether its sum with the addend's overflows."""
-    lower_sums = (word & 0x7F7F7F7F) + (addends & 0x7F7F7F7F)
-    return (word & addends) | ((word | addends) & lower_sums)
+def _kept_bytes(state: State, draw: tl.tuple, stream: _FlashWords, tile: tl.tuple) -> list:
+    """Four words of (pair, word of bits, lane), in which the top bit of each byte says whether that is kept.
+
+    The four lanes' blocks decide 32 keys for a pair of queries, which lie eight rows apart.
+    """
+    seed, offset = draw
+    pair, lane = tl.arange(0, tile[2].shape[0] // 2)[:, None, None], tl.arange(0, 4)[None, None, :]
+    low = offset + tile[0].to(tl.uint64) * _FLASH_COUNTERS + (4 * (pair % 8) + lane).to(tl.uint32).to(tl.uint64)
+    high = (tile[1] // 16 + pair // 8).to(tl.uint32).to(tl.uint64) | (tile[3][:, :, None].to(tl.uint64) << 32)
+    words = philox.block_after(seed, low, high, _FLASH_ROUNDS)
+    # A byte is dropped if its sum with this overflows.
+    addends = (255 - state.threshold.to(tl.uint32)) * 0x01010101
+    return [
+        ((word & addends) | ((word | addends) & ((word & 0x7F7F7F7F) + (addends & 0x7F7F7F7F)))) ^ 0xFFFFFFFF
+        for word in words
+    ]
 
 
 @triton.jit
-def _dropped_bits(first: tl.tensor, second: tl.tensor, addends: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """For 16 keys, from two words of each lane's block. The lower half is a query's, and the upper its partner's."""
-    first, second = _dropped_bytes(first, addends), _dropped_bytes(second, addends)
+def _packed(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """A lane's part of 16 keys, for each query of the pair in one half."""
     bits = ((first >> 7) & 0x10001) | ((first >> 14) & 0x20002)
     bits |= ((second << 1) & 0x1000100) | ((second >> 6) & 0x2000200)
-    return tl.sum(bits << (2 * lane).to(tl.uint32), 2)
+    return bits << (2 * tl.arange(0, 4)[None, None, :]).to(tl.uint32)
 
 
 @triton.jit
 def _flash_words(state: State, draw: tl.tuple, stream: _FlashWords, tile: tl.tuple) -> tl.tensor:
-    """Four blocks, one for each lane, decide 32 keys of a query and of its partner, which is eight rows on."""
     ROWS: tl.constexpr = tile[2].shape[0]
     WORDS: tl.constexpr = tile[3].shape[1]
-    seed, offset = draw
-    pair, lane = tl.arange(0, ROWS // 2)[:, None, None], tl.arange(0, 4)[None, None, :]
-    low = offset + tile[0].to(tl.uint64) * _FLASH_COUNTERS + (4 * (pair % 8) + lane).to(tl.uint32).to(tl.uint64)
-    high = (tile[1] // 16 + pair // 8).to(tl.uint32).to(tl.uint64) | (tile[3][:, :, None].to(tl.uint64) << 32)
-    words = philox.block_after(seed, low, high, _FLASH_ROUNDS)
-    addends = (255 - state.threshold.to(tl.uint32)) * 0x01010101
-    early, late = _dropped_bits(words[0], words[1], addends, lane), _dropped_bits(words[2], words[3], addends, lane)
-    both = tl.join((early & 0xFFFF) | (late << 16), (early >> 16) | (late >> 16 << 16)) ^ 0xFFFFFFFF
+    kept = _kept_bytes(state, draw, stream, tile)
+    early, late = _packed(kept[0], kept[1]), _packed(kept[2], kept[3])
+    both = tl.sum(tl.join((early & 0xFFFF) | (late << 16), (early >> 16) | (late >> 16 << 16)), 2)
     return tl.reshape(tl.permute(tl.reshape(both, (ROWS // 16, 8, WORDS, 2)), (0, 3, 1, 2)), (ROWS, WORDS))
+
+
+@triton.jit
+def _flash_spread(state: State, draw: tl.tuple, stream: _FlashWords, tile: tl.tuple) -> tuple:
+    ROWS: tl.constexpr = tile[2].shape[0]
+    WORDS: tl.constexpr = tile[3].shape[1]
+    kept = _kept_bytes(state, draw, stream, tile)
+    words = tl.reshape(tl.join(tl.join(kept[0], kept[2]), tl.join(kept[1], kept[3])), (ROWS // 16, 8, WORDS, 4, 4))
+    words = tl.reshape(tl.permute(words, (0, 1, 2, 4, 3)), (ROWS // 16, 8, WORDS * 16))[:, None, :, :, None]
+    own = tl.reshape(tl.broadcast_to(words, (ROWS // 16, 2, 8, WORDS * 16, 2)), (ROWS, WORDS * WORD))
+    byte = (tl.arange(0, ROWS) // 8 % 2 * 2)[:, None] + (tl.arange(0, WORDS * WORD) % 2)[None, :]
+    return own, 0x80 << (8 * byte).to(tl.uint32)
 
 
 class FlashPattern:
@@ -104,7 +122,7 @@ class FlashPattern:
         return _FLASH_COUNTERS.value * math.prod(shape[:-2])
 
     def bit_words(self, shape: Ints) -> _FlashWords:
-        return _FlashWords(constant(noted_draw), constant(_flash_words))
+        return _FlashWords(constant(noted_draw), constant(_flash_words), constant(_flash_spread))
 
     def reach(self, shape: Ints) -> int:
         return math.prod(shape[:-1])

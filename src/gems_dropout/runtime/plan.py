@@ -28,6 +28,7 @@ class Chip(NamedTuple):
     max_warps: int
     has_tf32: bool = True
     has_tensor_cores: bool = True  # that Triton uses
+    is_nvidias: bool = True
     is_hopper: bool = True  # the kind on which kernels were timed
     interpreted: bool = False  # Each program then costs milliseconds, so tiles are large.
 

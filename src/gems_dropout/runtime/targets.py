@@ -151,6 +151,7 @@ class Gpu:
             max_warps=1024 // properties.warp_size,
             has_tf32=_has_tf32(properties),
             has_tensor_cores=_has_tensor_cores(properties),
+            is_nvidias=not torch.version.hip,
             is_hopper=not torch.version.hip and properties.major == 9,
         )
 

@@ -1,5 +1,6 @@
 import functools
 import math
+from unittest import mock
 
 import hypothesis
 import hypothesis.strategies as st
@@ -12,9 +13,10 @@ from accuracy import results_of
 from contracts import assert_refused
 from gems_dropout.functional import dropout_attention
 from gems_dropout.ops.attention import launching, tilings
+from gems_dropout.rng import philox
 from gems_dropout.runtime.compiling import driver_parameters
 from gems_dropout.runtime.replayers.loaded_plan import LoadedPlan
-from helpers import DEVICE, DTYPES, arrangements, assert_same, saved_by, values, with_gradient
+from helpers import DEVICE, DTYPES, ON_GPU, arrangements, assert_same, saved_by, values, with_gradient
 from sdpa import KERNELS, assert_defined, defined, operands, picking, relative_errors, weights_shape
 
 pytestmark = pytest.mark.dropout_attention
@@ -213,6 +215,39 @@ def test_a_nan_under_a_mask_reaches_the_output_as_in_stock(device):
         assert pair(mask=mask)[0](**tensors).isnan().tolist() == [expected] * 20
 
 
+def _masks_with_whole_tiles_unseen():
+    key, query = torch.arange(300, device=DEVICE), torch.arange(140, device=DEVICE)[:, None]
+    return {"padding": key < 70, "causal": key <= query, "a hole": (key < 5) | (key == 299), "everything": key < 0}
+
+
+@pytest.mark.parametrize("name", _masks_with_whole_tiles_unseen())
+def test_masked_tiles_change_no_result(launches, name):
+    tensors = operands((), 140, 300, dtype=torch.float16)
+    assert_defined(*pair(mask=_masks_with_whole_tiles_unseen()[name]), tensors)
+    assert set(launches) >= KERNELS
+
+
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_a_nan_in_a_masked_tile_reaches_what_it_reaches_in_the_formula(name):
+    tensors, mask = operands((), 140, 300), _masks_with_whole_tiles_unseen()["padding"]
+    tensors[name][-1, 0] = math.nan
+    found, expected = ([each.isnan() for each in results_of(way, tensors).values()] for way in pair(mask=mask))
+    assert_same(found, expected)
+
+
+@pytest.mark.skipif(ON_GPU, reason="It counts calls under the interpreter.")
+def test_masked_tiles_are_not_computed(monkeypatch):
+    def draws_with(fill):
+        mask = torch.where(_masks_with_whole_tiles_unseen()["padding"], 0.0, fill)
+        with mock.patch.object(philox, "block", wraps=philox.block) as block:
+            results_of(pair(mask=mask)[0], operands((), 140, 300, dtype=torch.float16))
+        return block.call_count
+
+    monkeypatch.setattr(launching, "MAX_STORED_BYTES", 0)
+    # Each kernel has 2 x 3 tiles, and each program keeps one.
+    assert draws_with(-math.inf) / draws_with(-1e4) == (2 + 2 + 4) / 18
+
+
 @pytest.mark.parametrize(("p", "training"), [(0.0, True), (0.3, False), (1.0, True)])
 def test_nothing_or_everything_may_be_dropped(device, p, training):
     ours = functools.partial(dropout_attention, p=p, training=training, key=9)
@@ -248,8 +283,9 @@ def test_memory_grows_with_the_length_and_not_with_its_square():
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         output = pair()[0](*leaves)
-        assert all(each.isfinite().all() for each in torch.autograd.grad(output, leaves, output))
-        return (torch.cuda.max_memory_allocated() - before) / leaves[0].nbytes
+        grads, most = torch.autograd.grad(output, leaves, output), torch.cuda.max_memory_allocated()
+        assert all(each.isfinite().all() for each in grads)
+        return (most - before) / leaves[0].nbytes
 
     assert peak(32768) < 6
 

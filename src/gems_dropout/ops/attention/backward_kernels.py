@@ -6,6 +6,8 @@
 from typing import NamedTuple
 
 from gems_dropout.ops.attention.logits import Logits, exponential, is_filled, keys_of, load_at, logits_less, queries_of
+from gems_dropout.ops.attention.skipping import first_block_to_see, key_blocks_seen
+from gems_dropout.ops.attention.statistics import load_statistics, store_statistics
 from gems_dropout.ops.attention.tiles import (
     LOG2_E,
     Dropout,
@@ -17,7 +19,6 @@ from gems_dropout.ops.attention.tiles import (
     block_of_queries,
     draw_of,
     dropped,
-    key_blocks_seen,
     load_per_query,
     load_rows,
     own_block,
@@ -106,35 +107,14 @@ def _given_softmax(
 
 
 @triton.jit
-def _store_statistics(means_ptr: tl.tensor, fields: tl.tuple, batch: tl.tensor, query: tl.tensor, tiles: Tiles) -> None:
-    """A product keeps each query's top, and any inverse, beside its mean.
-
-    Triton would have every thread load a short vector for itself, but shares a tile out.
-    """
-    FIELDS: tl.constexpr = 2 if len(fields) == 2 else 4
-    for at in tl.static_range(len(fields)):
-        tl.store(means_ptr + (batch * tiles.queries + query) * FIELDS + at, fields[at], query < tiles.queries)
-
-
-@triton.jit
 def _softmax_and_mean(
     tile: tl.tuple, factors: tl.tuple, means_ptr: tl.tensor, logits: Logits, tiles: Tiles, precision: Precision
 ) -> tuple:
-    """Of a product, from what `_store_statistics` has left."""
-    FIELDS: tl.constexpr = 2 if logits.in_base_2 else 4
-    query = tl.minimum(tile[4] + tl.arange(0, tiles.block_queries)[:, None], tiles.queries - 1)
-    fields = tl.load(means_ptr + (tile[0] * tiles.queries + query) * FIELDS + tl.arange(0, FIELDS)[None, :])
-    if logits.in_base_2:
-        mean, top = tl.split(fields)
-    else:
-        even, odd = tl.split(tl.reshape(fields, (tiles.block_queries, 2, 2)))
-        mean, inverse = tl.split(even)
-        top, _ = tl.split(odd)
+    """Of a product."""
     AXIS: tl.constexpr = 0 if tiles.keys_first else 1
-    softmax = exponential(logits_less(tl.expand_dims(top, AXIS), tile, factors, logits, tiles, precision), logits)
-    if not logits.in_base_2:
-        softmax *= tl.expand_dims(inverse, AXIS)
-    return softmax, tl.expand_dims(mean, AXIS)
+    statistics = [tl.expand_dims(each, AXIS) for each in load_statistics(means_ptr, tile, logits, tiles)]
+    softmax = exponential(logits_less(statistics[1], tile, factors, logits, tiles, precision), logits)
+    return softmax if logits.in_base_2 else softmax * statistics[2], statistics[0]
 
 
 @triton.jit
@@ -217,7 +197,8 @@ def dropout_attention_queries_kernel(
         draw, queries = draw_of(dropout), queries_of(source.logits, batch, query, tiles, precision)
         top = _top_from(load_tile(source.logsumexp, batch, query, tl.arange(0, 1)[None, :]), source.logits)
         summed = tl.zeros((tiles.block_queries, tiles.block_depth), tl.float32)
-        for key_block in tl.range(loop_bound(key_blocks_seen(tiles, block)), num_stages=tiles.stages):
+        passes = key_blocks_seen(batch, block, source.logits, None, tiles, precision)
+        for key_block in tl.range(loop_bound(passes), num_stages=tiles.stages):
             tile, key = tile_at(tiles, batch, block, key_block), block_of_keys(tiles, key_block)
             keys = keys_of(source.logits, batch, key, tiles, precision)
             softmax = exponential(
@@ -233,11 +214,11 @@ def dropout_attention_queries_kernel(
                 summed, as_factor(_of_scores(grad_logits, tile, source.logits), precision), keys, precision
             )
         if source.logits.in_base_2:
-            _store_statistics(means_ptr, (mean, top), batch, query, tiles)
+            store_statistics(means_ptr, (mean, top), batch, query, tiles)
         else:
             # Beside a mask's `finfo.min` a logsumexp has no digits left for the sum, so that is taken again.
             inverse = quotient(tl.full(query.shape, 1, tl.float32), tl.where(total == 0, 1.0, total))
-            _store_statistics(means_ptr, (mean, top, inverse), batch, query, tiles)
+            store_statistics(means_ptr, (mean, top, inverse), batch, query, tiles)
             summed *= inverse
         store_rows(grad_queries, batch, query, summed * _both_scales(dropout, source.logits))
 
@@ -275,8 +256,7 @@ def dropout_attention_keys_kernel(
         value_rows = load_rows(values, batch, key, tiles.block_width, precision)
     first = 0
     if tiles.block_depth and outgoing.bias is None:
-        first_query = tl.maximum(key_block * tiles.block_keys - tiles.diagonal, 0)
-        first = tl.minimum(first_query // tiles.block_queries, tiles.passes - 1).to(tl.int32)
+        first = first_block_to_see(batch, key_block, source.logits, means_ptr, tiles)
     tl.assume(first < tiles.passes)
 
     for block in tl.range(loop_bound(first), loop_bound(tiles.passes), num_stages=tiles.stages):

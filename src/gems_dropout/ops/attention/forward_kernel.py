@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gems_dropout.ops.attention.logits import Logits, exponential, keys_of, logits_less, queries_of
+from gems_dropout.ops.attention.skipping import key_blocks_seen
 from gems_dropout.ops.attention.tiles import (
     INT16_STEPS,
     LOG2_E,
@@ -15,7 +16,6 @@ from gems_dropout.ops.attention.tiles import (
     block_of_queries,
     draw_of,
     dropped,
-    key_blocks_seen,
     load_rows,
     own_queries,
     plus_product,
@@ -83,12 +83,13 @@ def dropout_attention_kernel(
     top, total = tl.full(query.shape, -float("inf"), tl.float32), tl.zeros(query.shape, tl.float32)
     mixed = tl.zeros((tiles.block_queries, tiles.block_width), tl.float32)
     one, scale, draw = tl.full(query.shape, 1, tl.float32), tl.full((), dropout.scale, tl.float32), draw_of(dropout)
+    passes = key_blocks_seen(batch, block, logits, values, tiles, precision)
     queries = queries_of(logits, batch, query, tiles, precision)
     WRITES_WEIGHTS: tl.constexpr = (
         written.dropped is not None or written.undropped is not None
     ) or written.signed is not None
 
-    for key_block in tl.range(loop_bound(key_blocks_seen(tiles, block)), num_stages=tiles.stages):
+    for key_block in tl.range(loop_bound(passes), num_stages=tiles.stages):
         tile, key = tile_at(tiles, batch, block, key_block), block_of_keys(tiles, key_block)
         factors = queries, keys_of(logits, batch, key, tiles, precision)
         logit = logits_less(None, tile, factors, logits, tiles, precision)

@@ -81,7 +81,7 @@ class Launcher(NamedTuple):
         self, kernel: object, arguments: tuple, tiling: Tiling, *, count: int, blocks: int, passes: int
     ) -> None:
         """For `count` matrices."""
-        problem = self.problem
+        problem, chip = self.problem, self.draft.chip
         reach = [max(each.numel, extent(each.shape, each.strides)) for each in _tensors_in(arguments)]
         tiles = Tiles(
             queries=problem.shape[-2],
@@ -92,12 +92,13 @@ class Launcher(NamedTuple):
             block_width=constant(problem.block_width),
             block_depth=constant(problem.block_depth),
             keys_first=constant(kernel is dropout_attention_keys_kernel and problem.depth > 0),
+            takes_ptx=constant(chip.is_nvidias and not chip.interpreted),
             blocks=divisor(blocks),
             passes=passes,
             stages=constant(tiling.stages),
             index_type=index_type(self.mask.pattern.reach(problem.shape), *reach),
         )
-        arguments = (*arguments, tiles, problem.precision(self.draft.chip))
+        arguments = (*arguments, tiles, problem.precision(chip))
         launch = Launch(kernel, (count * blocks, 1), arguments, tiling.warps, registers=tiling.registers)
         self.draft.launches.append(launch)
 
@@ -113,6 +114,8 @@ class Launcher(NamedTuple):
         kernel = Kernel.SAVING_FORWARD if written.signed else Kernel.FORWARD
         returns_weights = bool(written.dropped or written.undropped)
         tiling = tiling_for(kernel, self.problem, self.draft.chip, logits, returns_weights=returns_weights)
+        if self.problem.depth and logits.bias:  # Each thread would load a single row for itself. A tile is shared out.
+            logits = logits._replace(bias=logits.bias._replace(shares_rows=constant(False)))
         rows, dropout = self.problem.factor(values), self._dropout(draws=True)
         arguments = (self.problem.matrices(output), written, precise, self._specialised(logits, tiling), rows, dropout)
         self._launch_along(dropout_attention_kernel, arguments, tiling, keys=True)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gems_dropout.ops.attention.tiles import LOG2_E, Precision, Tiles, load_rows, row_products
+from gems_dropout.rng.bit_words import WORD, select, spread
 from gems_dropout.runtime.floats import narrow, widen
 from gems_dropout.runtime.language import KernelArgument, tl, triton
 from gems_dropout.tiling.batches import Matrices, load_tile
@@ -74,12 +75,28 @@ def keys_of(logits: Logits, batch: tl.tensor, key: tl.tensor, tiles: Tiles, prec
 
 
 @triton.jit
+def _bits_below(stop: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Words of bits for a column vector of rows, which are set in the columns before each row's `stop`."""
+    count = tl.maximum(stop - tl.arange(0, COLUMNS // WORD)[None, :] * WORD, 0)
+    return tl.where(count < WORD, (1 << count.to(tl.uint32) % WORD) - 1, 0xFFFFFFFF)
+
+
+@triton.jit
 def _unless_unseen(value: tl.tensor, tile: tl.tuple, tiles: Tiles) -> tl.tensor:
-    """Few tiles meet an edge or the diagonal. Finding those at run time lets all lengths share one kernel."""
+    """Few tiles meet an edge or the diagonal. Finding those at run time lets all lengths share one kernel.
+
+    Words of bits take fewer registers than an index for each column would.
+    """
     last_key_seen = tl.minimum(tile[4] + tiles.diagonal, tiles.keys - 1)
     if (tile[2] + tiles.block_keys - 1 > last_key_seen) | (tile[4] + tiles.block_queries > tiles.queries):
-        last_keys = tl.where(tile[1] < tiles.queries, tl.minimum(tile[1] + tiles.diagonal, tiles.keys - 1), -1)
-        value = tl.where(tile[3] <= last_keys, value, -float("inf"))
+        if tiles.keys_first:
+            stop = tl.where(tile[3] < tiles.keys, tiles.queries, 0) - tile[4]
+            too_early = _bits_below(tile[3] - tiles.diagonal - tile[4], tiles.block_queries)
+            seen = _bits_below(stop, tiles.block_queries) & (too_early ^ 0xFFFFFFFF)
+        else:
+            stop = tl.where(tile[1] < tiles.queries, tl.minimum(tile[1] + tiles.diagonal + 1, tiles.keys), 0)
+            seen = _bits_below(stop - tile[2], tiles.block_keys)
+        value = select(spread(seen, False), value, -float("inf"), tiles.takes_ptx)
     return value
 
 

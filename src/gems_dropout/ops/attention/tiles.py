@@ -9,7 +9,7 @@ A struct that holds another has a constant after it. Otherwise Triton 3.6 forget
 from typing import NamedTuple
 
 from gems_dropout.ops.common.product_kernels import product_by_terms
-from gems_dropout.rng.bit_words import KEPT, WORD, as_bools, as_factors
+from gems_dropout.rng.bit_words import KEPT, WORD, as_factors, select, spread
 from gems_dropout.rng.mask import State
 from gems_dropout.runtime.floats import add_product, factor
 from gems_dropout.runtime.language import KernelArgument, tl, triton
@@ -31,6 +31,7 @@ class Tiles(NamedTuple):
     block_width: tl.constexpr  # for the values' head dimension
     block_depth: tl.constexpr  # for that of the queries and keys, or 0 if the scores are given
     keys_first: tl.constexpr
+    takes_ptx: tl.constexpr
     blocks: Divisor
     passes: int
     stages: tl.constexpr
@@ -80,14 +81,6 @@ def own_queries(tiles: Tiles) -> tuple:
 
 
 @triton.jit
-def key_blocks_seen(tiles: Tiles, query_block: tl.tensor) -> tl.tensor:
-    last_key = (query_block + 1) * tiles.block_queries - 1 + tiles.diagonal
-    count = tl.minimum(tiles.passes, last_key // tiles.block_keys + 1).to(tl.int32)
-    tl.assume(count > 0)  # Where a loop may not run, ptxas waits for each of its tensor instructions.
-    return count
-
-
-@triton.jit
 def block_of_queries(tiles: Tiles, block: tl.tensor) -> tl.tensor:
     return tl.cast(block, tiles.index_type) * tiles.block_queries + tl.arange(0, tiles.block_queries)[:, None]
 
@@ -126,27 +119,33 @@ def draw_of(dropout: Dropout) -> tl.tensor:
 
 
 @triton.jit
-def _words_of(tile: tl.tuple, dropout: Dropout, draw: tl.tensor, tiles: Tiles) -> tl.tensor:
+def _in_words(tile: tl.tuple, tiles: Tiles) -> tuple:
+    """As `bit_words.py` takes it."""
     query = tile[4] + tl.arange(0, tiles.block_queries)[:, None]
-    word = tile[2] // WORD + tl.arange(0, tiles.block_keys // WORD)[None, :]
+    return tile[0], tile[4], query, tile[2] // WORD + tl.arange(0, tiles.block_keys // WORD)[None, :]
+
+
+@triton.jit
+def _words_of(tile: tl.tuple, dropout: Dropout, draw: tl.tensor) -> tl.tensor:
     if dropout.draws:
-        words = dropout.stream.words_at(dropout.state, draw, dropout.stream, (tile[0], tile[4], query, word))
+        words = dropout.stream.words_at(dropout.state, draw, dropout.stream, tile)
         if dropout.stored is not None:
-            store_tile(dropout.stored, tile[0], word, query, words)
+            store_tile(dropout.stored, tile[0], tile[3], tile[2], words)
     else:
-        words = load_tile(dropout.stored, tile[0], word, query).to(tl.uint32, bitcast=True)
+        words = load_tile(dropout.stored, tile[0], tile[3], tile[2]).to(tl.uint32, bitcast=True)
     return words
 
 
 @triton.jit
 def dropped(value: tl.tensor, tile: tl.tuple, dropout: Dropout, draw: tl.tensor, tiles: Tiles) -> tl.tensor:
     """Without `dropout.scale`. Given scores are multiplied as stock's are, so that a NaN stays."""
+    tile = _in_words(tile, tiles)
     if not tiles.block_depth:
-        value *= as_factors(_words_of(tile, dropout, draw, tiles)) if dropout.draws else KEPT
+        value *= as_factors(_words_of(tile, dropout, draw)) if dropout.draws else KEPT
+    elif dropout.draws and dropout.stored is None and not tiles.keys_first and dropout.stream.spread_at is not None:
+        value = select(dropout.stream.spread_at(dropout.state, draw, dropout.stream, tile), value, 0.0, tiles.takes_ptx)
     elif dropout.draws or dropout.stored is not None:
-        # With a constant, LLVM would select after the rounding to 16 bits, which takes three times the instructions.
-        zero = tl.full((), dropout.scale, tl.float32) * 0
-        value = tl.where(as_bools(_words_of(tile, dropout, draw, tiles), tiles.keys_first), value, zero)
+        value = select(spread(_words_of(tile, dropout, draw), tiles.keys_first), value, 0.0, tiles.takes_ptx)
     return value
 
 

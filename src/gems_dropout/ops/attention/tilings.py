@@ -59,12 +59,19 @@ class Kernel(enum.Enum):
     BIAS = enum.auto()
 
 
-# Where the scores are a product, by the most bytes in a row of the wider head dimension.
+# Where the scores are a product, by the most bytes in a row of the wider head dimension. These fit an A100 too.
+_FOR_THREE = Tiling(64, 64, stages=3, registers=REGISTERS_FOR_THREE)
 OF_PRODUCTS = {
-    Kernel.FORWARD: {128: Tiling(64, 64, 3), 256: Tiling(64, 64, 2), 512: Tiling(64, 32, 2), 1024: Tiling(32, 32, 1)},
-    Kernel.QUERIES: {128: Tiling(64, 64, 3), 256: Tiling(64, 64, 2), 512: Tiling(64, 32, 2), 1024: Tiling(16, 32, 1)},
-    Kernel.KEYS: {128: Tiling(64, 64, 3), 256: Tiling(32, 64, 2), 512: Tiling(32, 32, 1), 1024: Tiling(16, 32, 1)},
-    Kernel.BIAS: {128: Tiling(64, 64, 2), 256: Tiling(64, 64, 2), 512: Tiling(32, 32, 1), 1024: Tiling(16, 32, 1)},
+    Kernel.FORWARD: {128: _FOR_THREE, 256: Tiling(64, 64, stages=2), 512: Tiling(64, 32, stages=2)},
+    Kernel.QUERIES: {128: _FOR_THREE, 256: Tiling(64, 64, stages=2), 512: Tiling(64, 32, stages=2)},
+    Kernel.KEYS: {128: FULL_TILING, 256: Tiling(32, 64, stages=3), 512: Tiling(64, 64, stages=1, warps=8)},
+    Kernel.BIAS: {256: Tiling(64, 64, stages=2), 512: Tiling(64, 32, stages=1)},
+}
+OF_FP32_PRODUCTS = {
+    Kernel.FORWARD: {256: Tiling(64, 64, stages=2), 512: Tiling(64, 32, stages=1), 1024: Tiling(32, 32, stages=1)},
+    Kernel.QUERIES: {256: Tiling(64, 64, stages=1), 512: Tiling(64, 32, stages=1), 1024: Tiling(32, 32, stages=1)},
+    Kernel.KEYS: {256: Tiling(32, 64, stages=1), 1024: Tiling(32, 32, stages=1)},
+    Kernel.BIAS: {256: Tiling(64, 32, stages=2), 512: Tiling(64, 32, stages=1), 1024: Tiling(32, 32, stages=1)},
 }
 OF_PRODUCTS_ON_A_SMALL_CHIP = {128: Tiling(64, 64, 2), 256: Tiling(32, 32, 2), 1024: Tiling(32, 32, 1)}
 
@@ -132,7 +139,11 @@ def _of_product(kernel: Kernel, problem: Problem, chip: Chip, logits: Logits) ->
     """No length has a say, so that all share the compiled kernels."""
     if chip.interpreted:
         return INTERPRETED
-    return _by_row_bytes(OF_PRODUCTS[kernel] if _is_large(chip) else OF_PRODUCTS_ON_A_SMALL_CHIP, problem)
+    if not _is_large(chip):
+        return _by_row_bytes(OF_PRODUCTS_ON_A_SMALL_CHIP, problem)
+    tiling = _by_row_bytes((OF_PRODUCTS if problem.dtype.itemsize == 2 else OF_FP32_PRODUCTS)[kernel], problem)
+    loads_tiles_of_bias = kernel is not Kernel.FORWARD and logits.bias and not logits.bias.shares_rows.value
+    return tiling._replace(stages=min(tiling.stages, 2)) if loads_tiles_of_bias else tiling
 
 
 def tiling_for(

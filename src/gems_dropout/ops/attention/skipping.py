@@ -1,0 +1,63 @@
+"""Leaves out the tiles at one end of a kernel's loop that lie beyond the diagonal, or that a bias masks wholly.
+
+Padding and causal masks put those there. Stock does compute a masked tile, so one that would bring in a NaN stays.
+One tile is always left: where a loop may not run, ptxas waits for each of its tensor instructions.
+"""
+
+from gems_dropout.ops.attention.logits import Logits, keys_of, load_at
+from gems_dropout.ops.attention.statistics import load_statistics
+from gems_dropout.ops.attention.tiles import Precision, Tiles, block_of_keys, load_rows, tile_at
+from gems_dropout.runtime.floats import widen
+from gems_dropout.runtime.language import tl, triton
+
+
+@triton.jit
+def _is_masked(tile: tl.tuple, logits: Logits, tiles: Tiles) -> tl.tensor:
+    is_seen = (load_at(logits.bias, tile) != -float("inf")) & (tile[3] < tiles.keys)
+    return tl.max(is_seen.to(tl.int32)) == 0
+
+
+@triton.jit
+def _is_finite(value: tl.tensor) -> tl.tensor:
+    return tl.sum(widen(value) * 0) == 0
+
+
+@triton.jit
+def key_blocks_seen(
+    batch: tl.tensor, block: tl.tensor, logits: Logits, values: tl.tuple, tiles: Tiles, precision: Precision
+) -> tl.tensor:
+    """By a block of queries. Backward gives no `values`: it has any NaN from the output and the logsumexp."""
+    last_key = (block + 1) * tiles.block_queries - 1 + tiles.diagonal
+    count = tl.minimum(tiles.passes, last_key // tiles.block_keys + 1).to(tl.int32)
+    if tiles.block_depth and logits.bias is not None:
+        goes_on = count > 1
+        while goes_on:
+            goes_on = _is_masked(tile_at(tiles, batch, block, count - 1), logits, tiles)
+            if values is not None:  # noqa: SIM102
+                if goes_on:
+                    key = block_of_keys(tiles, count - 1)
+                    goes_on = _is_finite(keys_of(logits, batch, key, tiles, precision)) & _is_finite(
+                        load_rows(values, batch, key, tiles.block_width, precision)
+                    )
+            count -= goes_on.to(tl.int32)
+            goes_on &= count > 1
+    tl.assume(count > 0)
+    return count
+
+
+@triton.jit
+def first_block_to_see(
+    batch: tl.tensor, key_block: tl.tensor, logits: Logits, means_ptr: tl.tensor, tiles: Tiles
+) -> tl.tensor:
+    """Of queries. Their statistics have any NaN of the output or its gradient."""
+    first_query = tl.maximum(key_block * tiles.block_keys - tiles.diagonal, 0)
+    first = tl.minimum(first_query // tiles.block_queries, tiles.passes - 1).to(tl.int32)
+    if logits.bias is not None:
+        goes_on = first < tiles.passes - 1
+        while goes_on:
+            tile = tile_at(tiles, batch, first, key_block)
+            mean = load_statistics(means_ptr, tile, logits, tiles)[0]
+            goes_on = _is_masked(tile, logits, tiles) & _is_finite(mean)
+            first += goes_on.to(tl.int32)
+            goes_on &= first < tiles.passes - 1
+    return first
