@@ -84,11 +84,12 @@ def test_any_head_dimensions_up_to_256(launches, depth, width):
     "tensors",
     [
         lambda: operands(dtype=torch.float64, bias=(40,)),
-        lambda: operands(depth=320),
+        lambda: operands(depth=320, dtype=torch.float16),
+        lambda: operands(depth=160),
         lambda: operands((1, 4), shared=(2, 2), dtype=torch.float64),
         lambda: operands((), 3, 4, dtype=torch.float64),
     ],
-    ids=["fp64", "wide", "more keys", "one matrix"],
+    ids=["fp64", "wide", "wide fp32", "more keys", "one matrix"],
 )
 def test_anything_else_takes_the_formula_with_the_same_mask(launches, tensors):
     assert_defined(*pair(), tensors())
@@ -216,20 +217,20 @@ def test_a_nan_under_a_mask_reaches_the_output_as_in_stock(device):
 
 
 def _masks_with_whole_tiles_unseen():
-    key, query = torch.arange(300, device=DEVICE), torch.arange(140, device=DEVICE)[:, None]
+    key, query = torch.arange(300, device=DEVICE), torch.arange(260, device=DEVICE)[:, None]
     return {"padding": key < 70, "causal": key <= query, "a hole": (key < 5) | (key == 299), "everything": key < 0}
 
 
 @pytest.mark.parametrize("name", _masks_with_whole_tiles_unseen())
 def test_masked_tiles_change_no_result(launches, name):
-    tensors = operands((), 140, 300, dtype=torch.float16)
+    tensors = operands((), 260, 300, dtype=torch.float16)
     assert_defined(*pair(mask=_masks_with_whole_tiles_unseen()[name]), tensors)
     assert set(launches) >= KERNELS
 
 
 @pytest.mark.parametrize("name", ["k", "v"])
 def test_a_nan_in_a_masked_tile_reaches_what_it_reaches_in_the_formula(name):
-    tensors, mask = operands((), 140, 300), _masks_with_whole_tiles_unseen()["padding"]
+    tensors, mask = operands((), 260, 300), _masks_with_whole_tiles_unseen()["padding"]
     tensors[name][-1, 0] = math.nan
     found, expected = ([each.isnan() for each in results_of(way, tensors).values()] for way in pair(mask=mask))
     assert_same(found, expected)
@@ -240,12 +241,12 @@ def test_masked_tiles_are_not_computed(monkeypatch):
     def draws_with(fill):
         mask = torch.where(_masks_with_whole_tiles_unseen()["padding"], 0.0, fill)
         with mock.patch.object(philox, "block", wraps=philox.block) as block:
-            results_of(pair(mask=mask)[0], operands((), 140, 300, dtype=torch.float16))
+            results_of(pair(mask=mask)[0], operands((), 260, 300, dtype=torch.float16))
         return block.call_count
 
     monkeypatch.setattr(launching, "MAX_STORED_BYTES", 0)
-    # Each kernel has 2 x 3 tiles, and each program keeps one.
-    assert draws_with(-math.inf) / draws_with(-1e4) == (2 + 2 + 4) / 18
+    # Each kernel has 3 x 3 tiles, and each program keeps at least one.
+    assert draws_with(-math.inf) / draws_with(-1e4) == (3 + 3 + 5) / 27
 
 
 @pytest.mark.parametrize(("p", "training"), [(0.0, True), (0.3, False), (1.0, True)])

@@ -42,7 +42,8 @@ def problem_of(operands: Operands, *, diagonal: int | None, tf32: bool = False) 
     shape, head_dimensions = (*queries.shape[:-1], keys.shape[-2]), (queries.shape[-1], values.shape[-1])
     is_bias_regular = not bias or (bias.dtype in (*KERNEL_TYPES, torch.bool) and broadcasts(bias.shape, shape))
     has_one_type = queries.dtype == keys.dtype == values.dtype and queries.dtype in KERNEL_TYPES
-    if not (is_bias_regular and has_one_type and max(head_dimensions) <= MAX_WIDTH):
+    # Wider products of fp32 spill, and take 20 times as long as the plain formula.
+    if not (is_bias_regular and has_one_type and max(head_dimensions) <= MAX_WIDTH * 2 // queries.dtype.itemsize):
         raise Declined(reasons.NO_ATTENTION_KERNEL)
     if 0 in (*shape, *head_dimensions):
         raise Declined(reasons.NOTHING_TO_DRAW)

@@ -197,7 +197,7 @@ def dropout_attention_queries_kernel(
         draw, queries = draw_of(dropout), queries_of(source.logits, batch, query, tiles, precision)
         top = _top_from(load_tile(source.logsumexp, batch, query, tl.arange(0, 1)[None, :]), source.logits)
         summed = tl.zeros((tiles.block_queries, tiles.block_depth), tl.float32)
-        passes = key_blocks_seen(batch, block, source.logits, None, tiles, precision)
+        passes = key_blocks_seen(batch, block, mean, source.logits, values, tiles, precision)
         for key_block in tl.range(loop_bound(passes), num_stages=tiles.stages):
             tile, key = tile_at(tiles, batch, block, key_block), block_of_keys(tiles, key_block)
             keys = keys_of(source.logits, batch, key, tiles, precision)

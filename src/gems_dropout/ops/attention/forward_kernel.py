@@ -83,7 +83,7 @@ def dropout_attention_kernel(
     top, total = tl.full(query.shape, -float("inf"), tl.float32), tl.zeros(query.shape, tl.float32)
     mixed = tl.zeros((tiles.block_queries, tiles.block_width), tl.float32)
     one, scale, draw = tl.full(query.shape, 1, tl.float32), tl.full((), dropout.scale, tl.float32), draw_of(dropout)
-    passes = key_blocks_seen(batch, block, logits, values, tiles, precision)
+    passes = key_blocks_seen(batch, block, None, logits, values, tiles, precision)
     queries = queries_of(logits, batch, query, tiles, precision)
     WRITES_WEIGHTS: tl.constexpr = (
         written.dropped is not None or written.undropped is not None

@@ -68,12 +68,16 @@ OF_PRODUCTS = {
     Kernel.BIAS: {256: Tiling(64, 64, stages=2), 512: Tiling(64, 32, stages=1)},
 }
 OF_FP32_PRODUCTS = {
-    Kernel.FORWARD: {256: Tiling(64, 64, stages=2), 512: Tiling(64, 32, stages=1), 1024: Tiling(32, 32, stages=1)},
-    Kernel.QUERIES: {256: Tiling(64, 64, stages=1), 512: Tiling(64, 32, stages=1), 1024: Tiling(32, 32, stages=1)},
-    Kernel.KEYS: {256: Tiling(32, 64, stages=1), 1024: Tiling(32, 32, stages=1)},
-    Kernel.BIAS: {256: Tiling(64, 32, stages=2), 512: Tiling(64, 32, stages=1), 1024: Tiling(32, 32, stages=1)},
+    Kernel.FORWARD: {256: Tiling(64, 64, stages=2), 512: Tiling(64, 32, stages=1)},
+    Kernel.QUERIES: {256: Tiling(64, 64, stages=1), 512: Tiling(64, 32, stages=1)},
+    Kernel.KEYS: {256: Tiling(32, 64, stages=1), 512: Tiling(32, 32, stages=1)},
+    Kernel.BIAS: {256: Tiling(64, 32, stages=2), 512: Tiling(64, 32, stages=1)},
 }
-OF_PRODUCTS_ON_A_SMALL_CHIP = {128: Tiling(64, 64, 2), 256: Tiling(32, 32, 2), 1024: Tiling(32, 32, 1)}
+OF_PRODUCTS_ON_A_SMALL_CHIP = {
+    128: Tiling(64, 64, stages=2),
+    256: Tiling(32, 32, stages=2),
+    512: Tiling(32, 32, stages=1),
+}
 
 
 def _is_large(chip: Chip) -> bool:
