@@ -9,6 +9,7 @@ from gems_dropout.fusion.excluding import no_match
 from gems_dropout.fusion.reporting.report import Report
 from gems_dropout.fusion.reporting.sites import merged
 from gems_dropout.runtime.wording import counted
+from gems_dropout.stock.table import SDPA
 
 
 def _why_nothing_was_served(reports: Sequence[ProcessReport], options: Options, lost: int) -> str:
@@ -38,8 +39,9 @@ def _totals(calling: Sequence[ProcessReport], ops: Stats, sites: Report) -> list
     calls = f"{f'{fused:,} fused, ' * bool(sites)}{ops.served_calls:,} served, {ops.handed_back_calls:,} left to stock"
     idle = [f"{counted(evaluated, 'call')} of fused modules in eval"] * bool(evaluated)
     idle += [f"{counted(ops.idle_calls, 'dropout call')} in eval or at p = 0"] * bool(ops.idle_calls)
+    of_sites = sites.totals(is_served=ops.served_calls > 0, is_sdpa_served=ops[SDPA].triton_calls > 0)
     return [
-        *[f"gems-dropout: {sites.totals(is_served=ops.served_calls > 0)}"] * bool(sites),
+        *[f"gems-dropout: {of_sites}"] * bool(sites),
         f"gems-dropout: training calls of {counted(len(calling), 'process')}{where}: {calls}",
         f"gems-dropout: over all steps they spared at least {saved:,.1f} MiB that stock saves for backward",
         *[f"gems-dropout: counted apart, since they drop nothing: {' and '.join(idle)}"] * bool(idle),

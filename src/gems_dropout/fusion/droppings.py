@@ -6,7 +6,7 @@ import os
 Keys = tuple[str | None, ...]  # from a module to a child or further, where None stands for any item
 
 NO_PATTERN = "no pattern fits what comes before and after it"
-INSIDE_ATTENTION = "it drops inside attention's own kernel, such as SDPA's, which is out of reach"
+INSIDE_ATTENTION = "it drops inside attention's own kernel, such as SDPA's"
 INSIDE_AN_RNN = "it drops inside cuDNN's RNN, which is out of reach"
 
 

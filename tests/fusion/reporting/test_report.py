@@ -99,9 +99,10 @@ def test_all_that_drops_has_a_row_with_its_line_before_the_first_call():
         "F.scaled_dot_product_attention": "it drops inside attention's own kernel",
     }.items():
         assert f"{call} {line_of(Everything.forward, call)}: {obstacle}" in found[""].reason
+    assert "enable(attention=True)" in found[""].reason
 
 
-def test_attention_that_drops_nothing_is_idle_and_with_a_rate_is_out_of_reach():
+def test_attention_that_drops_nothing_is_idle_and_with_a_rate_is_left_to_stock():
     def routes(rate):
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
         model = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=8, attention_dropout=rate, **sizes))

@@ -2,12 +2,16 @@
 
 import sys
 import threading
+import warnings
 
+import numpy as np
 import pytest
 import torch
 import transformers
 import triton
+import triton.language as tl
 from torch.utils.checkpoint import checkpoint
+from triton.runtime import interpreter
 
 from gems_dropout.explicit import partitioner
 from gems_dropout.runtime.private import inductor_private, torch_private, transformers_private, triton_private
@@ -226,3 +230,26 @@ def test_a_compiled_models_parameters_are_known(compiler):
     assert not torch_private.is_any_captured(model.parameters())
     compiler(model, backend="eager")(torch.ones(2))
     assert torch_private.is_any_captured(model.parameters())
+
+
+def test_the_backend_that_sdpa_picks_is_named():
+    operands = dict.fromkeys(("query", "key", "value"), values(2, 8, 16))
+    assert torch_private.sdpa_backend(**operands) == "MATH"
+    with torch.nn.attention.sdpa_kernel([]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert torch_private.sdpa_backend(**operands) is None
+
+
+def test_a_scripted_graph_shows_its_owner_and_arguments_and_can_be_run():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("This PyTorch has no TorchScript compiler.")
+    module = torch.jit.script(torch.nn.Dropout(0.0))
+    graph, x = module.inlined_graph, values(4)
+    assert torch_private.scripted_argument_names(graph.findNode("aten::dropout")) == ["input", "p", "train"]
+    assert torch.equal(torch_private.function_from_graph("copy", graph)(torch_private.scripted_owner(module), x), x)
+
+
+@pytest.mark.skipif(ON_GPU, reason="Only the interpreter takes it as a Python function.")
+def test_a_loops_bound_becomes_an_int():
+    bound = tl.tensor(interpreter.TensorHandle(np.array([3], np.int32), tl.int32), tl.int32)
+    assert triton_private.loop_bound(bound) == triton_private.loop_bound(3) == 3

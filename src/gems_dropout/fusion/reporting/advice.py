@@ -5,6 +5,7 @@ BY_WORDS = {
     "fuse() again": "",
     "even_at_zero": "",
     "nothing was dropped": "",
+    "attention's own kernel": "Use enable(attention=True) to have SDPA's served",
     "out of reach": "It needs nothing, since it saves no mask",
     "excluded": "Take it out of exclude to fuse it",
     "has not been called": "Call fuse(model)",

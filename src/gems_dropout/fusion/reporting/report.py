@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from gems_dropout.fusion.droppings import INSIDE_ATTENTION
 from gems_dropout.fusion.excluding import ROOT
 from gems_dropout.fusion.installing import check_model
 from gems_dropout.fusion.reporting.sites import Route, Site, added, record_for, site_of
@@ -46,13 +47,14 @@ def _idle_line(sites: Sequence[Site]) -> str:
 
 
 class Report(list[Site]):
-    def totals(self, *, is_served: bool | None = None) -> str:
+    def totals(self, *, is_served: bool | None = None, is_sdpa_served: bool = False) -> str:
         """`is_served` says whether the backend served what is not fused, if that is known."""
         counts = collections.Counter(Route(site.route) for site in self)
         fused, backend, stock = (counts[each] for each in (Route.FUSED, Route.BACKEND, Route.STOCK))
         if is_served is None:
             return f"{counted(fused, 'dropout site')} fused, {backend} left to the backend, {stock} to stock"
-        served = backend * is_served
+        in_attention = sum(site.route == Route.STOCK and INSIDE_ATTENTION in (site.reason or "") for site in self)
+        served = backend * is_served + in_attention * is_sdpa_served
         return f"{counted(fused, 'dropout site')} fused, {served} served, {stock + backend - served} left to stock"
 
     def rows(self) -> str:

@@ -493,14 +493,14 @@ def backend_settings(device_type: str) -> tuple:
     """All beside its arguments that decides how stock runs a call of SDPA."""
     cuda = torch.backends.cuda
     return (
-        *(
-            cuda.flash_sdp_enabled(),
-            cuda.mem_efficient_sdp_enabled(),
-            cuda.math_sdp_enabled(),
-            cuda.cudnn_sdp_enabled(),
-        ),
-        *(cuda.fp16_bf16_reduction_math_sdp_allowed(), torch.get_deterministic_debug_mode()),
-        *(torch.is_autocast_enabled(device_type), *_sdpa_priorities()),
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        torch.get_deterministic_debug_mode(),
+        torch.is_autocast_enabled(device_type),
+        *_sdpa_priorities(),
     )
 
 
