@@ -26,7 +26,9 @@ FUNCTIONS = {
     "norm": lambda x, **key: functional.dropout_add_norm(x, None, parameter(x), p=0.3, **key),
     "linear": lambda x, **key: functional.dropout_linear(x, weight_for(x), None, 0.3, **key),
     "attention": lambda x, **key: functional.softmax_dropout_matmul(x, weight_for(x).T, 0.3, bias=parameter(x), **key),
-    "whole attention": lambda x, **key: functional.dropout_attention(x, x.sin(), x.cos(), 0.3, causal=True, **key),
+    "whole attention": lambda x, **key: functional.dropout_attention(
+        x, x, x.detach().flip(-1), 0.3, causal=True, **key
+    ),
 }
 every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 

@@ -174,6 +174,14 @@ def test_a_second_derivative(backend, bias):
     assert served(NAME) == 1 and all(each < (5e-3 if backend == "flash" else 1e-5) for each in errors.values()), errors
 
 
+@pytest.mark.parametrize("shape", [(1, 35), (20, 1), (2, 1, 20, 35)], ids=str)
+def test_a_second_derivative_under_a_bool_mask(shape):
+    ways = [functools.partial(each, bias=values(*shape) > -0.5) for each in pair("math")]
+    with serving():
+        errors = relative_errors(*map(second_derivative, ways), operands(keys=35, depth=32))
+    assert served(NAME) == 1 and all(each < 1e-5 for each in errors.values()), errors
+
+
 @every_backend
 def test_making_a_graph_of_the_gradients_takes_the_kernels_and_a_batch_of_them_the_formula(launches, backend):
     leaves = [each.requires_grad_() for each in halves().values()]

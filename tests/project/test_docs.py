@@ -43,5 +43,5 @@ def test_links_lead_somewhere(name):
 
 
 def test_every_reason_is_explained():
-    text = PAGES["docs/coverage.md"].read_text()
+    text = PAGES["docs/coverage.md"].read_text() + PAGES["docs/attention.md"].read_text()
     assert [reason for reason in hand_back_reasons.ALL if f"| {reason} |" not in text] == []

@@ -11,7 +11,7 @@ from gems_dropout.commands import check
 from gems_dropout.rng.stock_stream import Revision
 from gems_dropout.runtime.reasons import GRAPH_CAPTURE, MISMATCH, POSTPONED
 from gems_dropout.runtime.targets import target
-from gems_dropout.stock import probes, selfcheck
+from gems_dropout.stock import attention_probes, probes, selfcheck
 from gems_dropout.stock.table import OPS
 from helpers import (
     DEVICE,
@@ -168,7 +168,7 @@ def test_no_probe_runs_during_capture():
 
 def test_every_kind_is_recorded():
     names = [kind.name for op in OPS.values() for kind in probes.kinds_of(op, DEVICE)]
-    assert list(probes.recorded()["fingerprints"]) == names
+    assert list(probes.recorded()["fingerprints"]) == names + [each.name for each in attention_probes.kinds_on(DEVICE)]
 
 
 def test_the_check_command_fails_on_wrong_bits(monkeypatch, capsys):

@@ -168,6 +168,11 @@ def fused_attention(queries=512, keys=512, width=64, dtype=torch.bfloat16):
     torch.autograd.grad(results, tensors, [*map(torch.empty_like, results)])
 
 
+def masked_attention():
+    attend = functools.partial(functional.dropout_attention, p=0.1, bias=empty(333, dtype=torch.bool))
+    with_backward(attend, *[empty(2, 3, 333, 64) for _ in range(3)])
+
+
 def whole_attention(length=512, depth=64, dtype=torch.bfloat16):
     def function(q, k, v, bias):
         return functional.dropout_attention(q, k, v, 0.1, bias=bias)
@@ -255,6 +260,7 @@ FAST = {
     "attention": attention,
     "fused attention": fused_attention,
     "whole attention": whole_attention,
+    "masked attention": masked_attention,
     "flash": lambda: sdpa(plan_whole, Backend.FLASH_ATTENTION),
 }
 OTHERS = {

@@ -97,9 +97,9 @@ def spread(words: tl.tensor, TRANSPOSED: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def select(tests: tl.tuple, value: tl.tensor, OTHER: tl.constexpr, IN_PTX: tl.constexpr) -> tl.tensor:
+def select(tests: tl.tuple, value: tl.tensor, other: tl.tensor, IN_PTX: tl.constexpr) -> tl.tensor:
     """The value where the bit is set, for what `spread` gives. LLVM would pack the tests into words again."""
-    other = tl.full(value.shape, OTHER, tl.float32)
+    other = tl.cast(other, tl.float32)
     if IN_PTX:
         value = tl.inline_asm_elementwise(
             _SELECT, "=f,r,r,f,f", [tests[0], tests[1], value, other], tl.float32, True, 1

@@ -221,32 +221,40 @@ def _masks_with_whole_tiles_unseen():
     return {"padding": key < 70, "causal": key <= query, "a hole": (key < 5) | (key == 299), "everything": key < 0}
 
 
+as_bools_and_added = pytest.mark.parametrize(
+    "form", [torch.clone, lambda mask: torch.where(mask, 0.0, -math.inf)], ids=["bool", "added"]
+)
+
+
+@as_bools_and_added
 @pytest.mark.parametrize("name", _masks_with_whole_tiles_unseen())
-def test_masked_tiles_change_no_result(launches, name):
+def test_masked_tiles_change_no_result(launches, name, form):
     tensors = operands((), 260, 300, dtype=torch.float16)
-    assert_defined(*pair(mask=_masks_with_whole_tiles_unseen()[name]), tensors)
+    assert_defined(*pair(mask=form(_masks_with_whole_tiles_unseen()[name])), tensors)
     assert set(launches) >= KERNELS
 
 
+@as_bools_and_added
 @pytest.mark.parametrize("name", ["k", "v"])
-def test_a_nan_in_a_masked_tile_reaches_what_it_reaches_in_the_formula(name):
-    tensors, mask = operands((), 260, 300), _masks_with_whole_tiles_unseen()["padding"]
+def test_a_nan_in_a_masked_tile_reaches_what_it_reaches_in_the_formula(name, form):
+    tensors, mask = operands((), 260, 300, dtype=torch.float16), form(_masks_with_whole_tiles_unseen()["padding"])
     tensors[name][-1, 0] = math.nan
-    found, expected = ([each.isnan() for each in results_of(way, tensors).values()] for way in pair(mask=mask))
-    assert_same(found, expected)
+    ours, exact = pair(mask=mask)
+    found, expected = results_of(ours, tensors), results_of(exact, tensors, torch.float64)
+    assert_same(*[[each.isnan() for each in results.values()] for results in (found, expected)])
 
 
 @pytest.mark.skipif(ON_GPU, reason="It counts calls under the interpreter.")
-def test_masked_tiles_are_not_computed(monkeypatch):
-    def draws_with(fill):
-        mask = torch.where(_masks_with_whole_tiles_unseen()["padding"], 0.0, fill)
+@as_bools_and_added
+def test_masked_tiles_are_not_computed(monkeypatch, form):
+    def draws_with(mask):
         with mock.patch.object(philox, "block", wraps=philox.block) as block:
             results_of(pair(mask=mask)[0], operands((), 260, 300, dtype=torch.float16))
         return block.call_count
 
     monkeypatch.setattr(launching, "MAX_STORED_BYTES", 0)
     # Each kernel has 3 x 3 tiles, and each program keeps at least one.
-    assert draws_with(-math.inf) / draws_with(-1e4) == (3 + 3 + 5) / 27
+    assert draws_with(form(_masks_with_whole_tiles_unseen()["padding"])) / draws_with(None) == (3 + 3 + 5) / 27
 
 
 @pytest.mark.parametrize(("p", "training"), [(0.0, True), (0.3, False), (1.0, True)])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from gems_dropout.ops.attention.aligning import aligned_copy, compact, has_aligned_rows, is_aligned
+from gems_dropout.ops.attention.aligning import PACKED, aligned_copy, compact, has_aligned_rows, is_aligned
 from gems_dropout.ops.attention.backward_kernels import Incoming, Softmax
 from gems_dropout.ops.attention.forward_kernel import Written
 from gems_dropout.ops.attention.launching import Launcher, Wanted
@@ -25,7 +25,7 @@ KERNEL_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Operands(NamedTuple):
-    """Or their gradients. Rows may be padded, and a bias is True where a key counts, or is added."""
+    """Or their gradients. Rows may be padded, and a bias is added, or True where a key counts, or that packed."""
 
     queries: TensorSpec
     keys: TensorSpec
@@ -70,9 +70,10 @@ def can_load(bias: TensorSpec) -> bool:
     return is_constant_in_rows or is_aligned(bias) or (has_aligned_rows(bias) and bias.shape[-2] > 1)
 
 
-def loadable_bias(draft: Draft, bias: TensorSpec, dtype: torch.dtype) -> TensorSpec:
-    """An aligned copy, of which only the first column counts if the bias has just one."""
-    return aligned_copy(draft, as_matrix(bias), dtype if bias.dtype == torch.bool else bias.dtype)
+def loadable_bias(draft: Draft, bias: TensorSpec, keys: int) -> TensorSpec:
+    """An aligned copy. If an added bias has just one column, only the copy's first counts."""
+    bias = as_matrix(bias)
+    return aligned_copy(draft, broadcast_to(bias, (*bias.shape[:-1], keys)) if bias.dtype == torch.bool else bias)
 
 
 class Attention(NamedTuple):
@@ -82,29 +83,39 @@ class Attention(NamedTuple):
     scale: float
 
     def _aligned(self, tensor: TensorSpec) -> TensorSpec:
-        return tensor if is_aligned(tensor) else aligned_copy(self.draft, tensor, tensor.dtype)
+        return tensor if is_aligned(tensor) else aligned_copy(self.draft, tensor)
 
     def _bias(self, bias: TensorSpec) -> Matrices:
         bias = compact(as_matrix(bias))
         columns = self.problem.shape[-1]
         if not can_load(bias):
-            bias = loadable_bias(self.draft, bias, self.problem.dtype)._replace(shape=bias.shape)
+            bias = loadable_bias(self.draft, bias, columns)._replace(shape=bias.shape)
         if bias.shape[-1] > 1:
             columns += -columns % (ALIGNMENT // bias.dtype.itemsize)
             bias = bias._replace(shape=(*bias.shape[:-1], columns))
+        return self._for_each_query(bias, columns)
+
+    def _seen(self, mask: TensorSpec) -> Matrices:
+        if mask.dtype != PACKED:
+            mask = loadable_bias(self.draft, compact(as_matrix(mask)), self.problem.shape[-1])
+        return self._for_each_query(mask, mask.shape[-1])._replace(shares_rows=constant(False))
+
+    def _for_each_query(self, bias: TensorSpec, columns: int) -> Matrices:
         per_matrix = self.problem.per_matrix(bias)
         return matrices(
             broadcast_to(per_matrix, (*per_matrix.shape[:-2], self.problem.shape[-2], columns)), repeats_last_row=True
         )
 
     def _logits(self, operands: Operands) -> Logits:
+        is_added = operands.bias is not None and operands.bias.dtype.is_floating_point
         return Logits(
             query_rows=self.problem.factor(self._aligned(operands.queries)),
             key_rows=self.problem.factor(self._aligned(operands.keys)),
             scale=self.scale,
-            bias=operands.bias and self._bias(operands.bias),
+            bias=self._bias(operands.bias) if operands.bias and is_added else None,
+            seen=self._seen(operands.bias) if operands.bias and not is_added else None,
             narrow_steps=constant(0),
-            in_base_2=constant(operands.bias is None and self.problem.dtype.itemsize == 2),
+            in_base_2=constant(not is_added and self.problem.dtype.itemsize == 2),
         )
 
     def _as_column(self, per_query: TensorSpec) -> Matrices:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gems_dropout.ops.attention.tiles import LOG2_E, Precision, Tiles, load_rows, row_products
+from gems_dropout.ops.attention.tiles import LOG2_E, Precision, Tiles, in_words, load_rows, row_products
 from gems_dropout.rng.bit_words import WORD, select, spread
 from gems_dropout.runtime.floats import narrow, widen
 from gems_dropout.runtime.language import KernelArgument, tl, triton
@@ -26,6 +26,7 @@ class Logits(NamedTuple):
     scale: KernelArgument = None
     bias: Matrices | None = None
     second_bias: Matrices | None = None
+    seen: Matrices | None = None  # a packed mask, which adds -inf where a bit is clear
     filling: Filling = Filling()
     # How many of the scale and the two biases round to the scores' dtype, as stock's do. A sum may then overflow.
     narrow_steps: KernelArgument = None
@@ -75,6 +76,21 @@ def keys_of(logits: Logits, batch: tl.tensor, key: tl.tensor, tiles: Tiles, prec
 
 
 @triton.jit
+def seen_words(tile: tl.tuple, logits: Logits, tiles: Tiles) -> tl.tensor:
+    tile = in_words(tile, tiles)
+    return load_tile(logits.seen, tile[0], tile[2], tile[3]).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _plus_mask(value: tl.tensor, tile: tl.tuple, logits: Logits, tiles: Tiles) -> tl.tensor:
+    """It is added, as in SDPA, so that a NaN stays."""
+    if logits.seen is not None:
+        tests = spread(seen_words(tile, logits, tiles), tiles.keys_first)
+        value = select(tests, value, value - float("inf"), tiles.takes_ptx)
+    return value
+
+
+@triton.jit
 def _bits_below(stop: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """Words of bits for a column vector of rows, which are set in the columns before each row's `stop`."""
     count = tl.maximum(stop - tl.arange(0, COLUMNS // WORD)[None, :] * WORD, 0)
@@ -114,9 +130,13 @@ def logits_less(
         value = load_at(logits.scores, tile)
     if logits.in_base_2:
         scale = tl.full((), logits.scale * LOG2_E, tl.float32)
-        value = value * scale if top is None else tl.fma(value, scale, top * -1)
+        if top is None and logits.seen is None:
+            value *= scale
+        else:
+            shift = tl.zeros((), tl.float32) if top is None else top * -1
+            value = tl.fma(value, scale, _plus_mask(shift, tile, logits, tiles))
     else:
-        value = _through_steps(value, tile, logits, precision)
+        value = _plus_mask(_through_steps(value, tile, logits, precision), tile, logits, tiles)
         if top is not None:
             value -= top
     if tiles.block_depth:

@@ -1,10 +1,10 @@
-"""Leaves out the tiles at one end of a kernel's loop that lie beyond the diagonal, or that a bias masks wholly.
+"""Leaves out the tiles at one end of a kernel's loop that lie beyond the diagonal, or that are wholly masked.
 
 Padding and causal masks put those there. Stock does compute a masked tile, so one that would bring in a NaN stays.
 One tile is always left: where a loop may not run, ptxas waits for each of its tensor instructions.
 """
 
-from gems_dropout.ops.attention.logits import Logits, keys_of, load_at
+from gems_dropout.ops.attention.logits import Logits, keys_of, load_at, seen_words
 from gems_dropout.ops.attention.statistics import load_statistics
 from gems_dropout.ops.attention.tiles import Precision, Tiles, block_of_keys, load_rows, tile_at
 from gems_dropout.runtime.floats import widen
@@ -15,7 +15,10 @@ _TOO_FEW = tl.constexpr(2)  # tiles in a loop, for a search to pay
 
 @triton.jit
 def _is_masked(tile: tl.tuple, logits: Logits, tiles: Tiles) -> tl.tensor:
-    is_seen = (load_at(logits.bias, tile) != -float("inf")) & (tile[3] < tiles.keys)
+    if logits.seen is not None:
+        is_seen = seen_words(tile, logits, tiles) != 0
+    else:
+        is_seen = (load_at(logits.bias, tile) != -float("inf")) & (tile[3] < tiles.keys)
     return tl.max(is_seen.to(tl.int32)) == 0
 
 
@@ -37,7 +40,7 @@ def key_blocks_seen(
     """By a block of queries. Only backward has their `mean`, which any NaN has reached."""
     last_key = (block + 1) * tiles.block_queries - 1 + tiles.diagonal
     count = tl.minimum(tiles.passes, last_key // tiles.block_keys + 1).to(tl.int32)
-    if tiles.block_depth and logits.bias is not None:
+    if tiles.block_depth and (logits.bias is not None or logits.seen is not None):
         goes_on = count > _TOO_FEW
         while goes_on:
             goes_on = _is_masked(tile_at(tiles, batch, block, count - 1), logits, tiles)
@@ -61,7 +64,7 @@ def first_block_to_see(
     """Of queries. It may keep a tile whose bits were not stored, but then all of its weights are 0."""
     first_query = tl.maximum(key_block * tiles.block_keys - tiles.diagonal, 0)
     first = tl.minimum(first_query // tiles.block_queries, tiles.passes - 1).to(tl.int32)
-    if logits.bias is not None:
+    if logits.bias is not None or logits.seen is not None:
         goes_on = tiles.passes - first > _TOO_FEW
         while goes_on:
             tile = tile_at(tiles, batch, first, key_block)

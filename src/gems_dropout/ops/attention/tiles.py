@@ -119,7 +119,7 @@ def draw_of(dropout: Dropout) -> tl.tensor:
 
 
 @triton.jit
-def _in_words(tile: tl.tuple, tiles: Tiles) -> tuple:
+def in_words(tile: tl.tuple, tiles: Tiles) -> tuple:
     """As `bit_words.py` takes it."""
     query = tile[4] + tl.arange(0, tiles.block_queries)[:, None]
     return tile[0], tile[4], query, tile[2] // WORD + tl.arange(0, tiles.block_keys // WORD)[None, :]
@@ -139,7 +139,7 @@ def _words_of(tile: tl.tuple, dropout: Dropout, draw: tl.tensor) -> tl.tensor:
 @triton.jit
 def dropped(value: tl.tensor, tile: tl.tuple, dropout: Dropout, draw: tl.tensor, tiles: Tiles) -> tl.tensor:
     """Without `dropout.scale`. Given scores are multiplied as stock's are, so that a NaN stays."""
-    tile = _in_words(tile, tiles)
+    tile = in_words(tile, tiles)
     if not tiles.block_depth:
         value *= as_factors(_words_of(tile, dropout, draw)) if dropout.draws else KEPT
     elif dropout.draws and dropout.stored is None and not tiles.keys_first and dropout.stream.spread_at is not None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gems_dropout.ops.attention.aligning import aligned_copy, compact
+from gems_dropout.ops.attention.aligning import PACKED, aligned_copy, compact, unpacked
 from gems_dropout.ops.attention.attending import Operands, Saved, as_matrix, can_load, loadable_bias
 from gems_dropout.ops.common.redrawing import Redrawing
 from gems_dropout.ops.common.rowwise import Spec, empty_rows
@@ -31,9 +31,9 @@ def _to_save(draft: Draft, call: SdpaCall) -> Operands:
     """The program may write an operand that stock does not save, so that is copied, unless it has the scores' size."""
     (*factors, bias), is_math = call.operands, call.backend is Backend.MATH
     if is_math:
-        factors = [each and aligned_copy(draft, each, each.dtype) for each in factors]
+        factors = [each and aligned_copy(draft, each) for each in factors]
     if bias and (is_math or not can_load(bias)) and _source(bias).numel < call.weight_count:
-        bias = loadable_bias(draft, _source(bias), call.problem.dtype)
+        bias = loadable_bias(draft, _source(bias), call.problem.shape[-1])
     return Operands(*factors, bias)  # type: ignore[arg-type, call-arg]
 
 
@@ -96,6 +96,8 @@ class _Backward:
 
     def _unpadded(self, tensor: torch.Tensor | None, at: int) -> torch.Tensor | None:
         original = self._call.operands[at]
+        if tensor is not None and tensor.dtype == PACKED:
+            return unpacked(tensor, self._call.problem.shape[-1])
         if tensor is None or original is None or tensor.shape == original.shape:
             return tensor
         tensor = tensor[..., : (original if at < 3 else _source(original)).shape[-1]]
@@ -142,7 +144,8 @@ def _source(bias: TensorSpec) -> TensorSpec:
 def _as_loaded(operands: Operands, call: SdpaCall) -> Operands:
     """A bias's one column stands for all, and not for the first of a padded row."""
     bias, original = operands.bias, call.operands.bias
-    if bias and original and _source(original).shape[-1] == 1 and bias.shape != original.shape:
+    is_added = bias is not None and bias.dtype.is_floating_point
+    if bias and original and is_added and _source(original).shape[-1] == 1 and bias.shape != original.shape:
         return operands._replace(bias=bias._replace(shape=(*bias.shape[:-1], 1)))
     return operands
 
