@@ -14,6 +14,10 @@ def parameter(input):
     return 1 + torch.arange(input.shape[-1], dtype=input.dtype, device=input.device) / 8
 
 
+def rows_for(x):
+    return torch.arange(x.shape[-2], device=x.device)[:, None] * parameter(x)
+
+
 def weight_for(input):
     return torch.stack([parameter(input), parameter(input) * 2 - 3, -parameter(input)])
 
@@ -26,9 +30,7 @@ FUNCTIONS = {
     "norm": lambda x, **key: functional.dropout_add_norm(x, None, parameter(x), p=0.3, **key),
     "linear": lambda x, **key: functional.dropout_linear(x, weight_for(x), None, 0.3, **key),
     "attention": lambda x, **key: functional.softmax_dropout_matmul(x, weight_for(x).T, 0.3, bias=parameter(x), **key),
-    "whole attention": lambda x, **key: functional.dropout_attention(
-        x, x, x.detach().flip(-1), 0.3, causal=True, **key
-    ),
+    "whole attention": lambda x, **key: functional.dropout_attention(x, x, rows_for(x), 0.3, causal=True, **key),
 }
 every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 

@@ -176,7 +176,7 @@ def test_a_second_derivative(backend, bias):
 
 @pytest.mark.parametrize("shape", [(1, 35), (20, 1), (2, 1, 20, 35)], ids=str)
 def test_a_second_derivative_under_a_bool_mask(shape):
-    ways = [functools.partial(each, bias=values(*shape) > -0.5) for each in pair("math")]
+    ways = pair("math", mask=values(*shape) > -0.5)
     with serving():
         errors = relative_errors(*map(second_derivative, ways), operands(keys=35, depth=32))
     assert served(NAME) == 1 and all(each < 1e-5 for each in errors.values()), errors
