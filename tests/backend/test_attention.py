@@ -259,7 +259,8 @@ def test_compiled_code_calls_the_fused_ops(compiler, launches, backend, mode):
     def function(x):
         return attend(x) if ON_GPU else by_atens_op(backend, x, x * 0.5, x + 1, p=P)
 
-    with picking(backend), serving():
+    # That cache's key lacks the choice of backend.
+    with picking(backend), serving(), torch._functorch.config.patch(enable_autograd_cache=False):
         compiled, expected = compiler(function, fullgraph=True, dynamic=mode == "default", mode=mode), outcome(function)
         for call in range(4):
             launches.clear()

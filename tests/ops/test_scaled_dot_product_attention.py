@@ -9,7 +9,11 @@ import torch.nn.functional as F
 
 import gems_dropout
 from accuracy import results_of
+from gems_dropout.ops.attention.attending import Operands, Saved, problem_of
+from gems_dropout.ops.sdpa import fused_backends
+from gems_dropout.ops.sdpa.calls import Backend, SdpaCall
 from gems_dropout.runtime.reasons import NO_ATTENTION_KERNEL, NOT_QUICKER
+from gems_dropout.runtime.replayers.planned_function import from_planner
 from helpers import DEVICE, DTYPES, assert_same, generator_at, reasons, saved_by, served, values
 from sdpa import (
     BACKENDS,
@@ -318,9 +322,36 @@ def test_either_direction_of_a_fused_op_may_be_stocks(launches, backend, ours):
 
     with serving(attention=ours == "backward"):
         assert_defined(forward, exact, halves(keys=35))
-    assert ("dropout_attention_keys_kernel" in launches) == (ours == "backward") and bool(served(NAME)) == (
-        ours == "forward"
-    )
+    assert ("dropout_attention_keys_kernel" in launches) == (ours == "backward")
+    assert bool(served(NAME)) == (ours == "forward")
+
+
+def test_as_in_a_graph_the_efficient_ops_pass_their_draw_on_the_device():
+    class AsIfCaptured(SdpaCall):
+        def draw(self, draft):
+            mask, draft.is_captured = super().draw(draft), True
+            return mask
+
+    def plan_forward(draft, *factors):
+        return fused_backends.plan_efficient(draft, call_on(factors), computes_logsumexp=True)
+
+    def plan_backward(draft, output, logsumexp, seed, offset, *factors):
+        options = {"draw": (seed, offset), "is_draw_on_host": False, "bias_needs_grad": False}
+        return fused_backends.plan_efficient_backward(
+            draft, call_on(factors), output, Saved(logsumexp, output), **options
+        )
+
+    def call_on(factors):
+        specs = Operands(*factors, None)
+        return AsIfCaptured(Backend.EFFICIENT_ATTENTION, specs, problem_of(specs, diagonal=None), P, 0.125)
+
+    tensors = [each.requires_grad_() for each in halves().values()]
+    with generator_at(SEED, OFFSET), torch.no_grad():
+        results = from_planner("forward", plan_forward)(None, *tensors)
+        found = from_planner("backward", plan_backward)(None, *results, *tensors)[:3]
+    assert [each.item() % 2**64 for each in results[2:]] == [SEED, OFFSET]
+    with serving():
+        assert_same(found, torch.autograd.grad(pair("efficient", by_atens_op)[0](*tensors), tensors, results[0]))
 
 
 @pytest.mark.gpu

@@ -9,7 +9,9 @@ import hypothesis.strategies as st
 import pytest
 import torch
 
+from gems_dropout.rng.bit_words import quartets
 from gems_dropout.rng.sdpa_streams import EfficientPattern, FlashPattern
+from gems_dropout.runtime.declining import Declined
 from helpers import DEVICE, ON_GPU, ROOT, generator_at, probabilities, served
 from sdpa import NAME, by_atens_op, revealed, serving, stocks_keep
 
@@ -62,3 +64,8 @@ def test_kernels_and_plain_operations_draw_the_references_mask(backend, shape, p
     as_tensor = functools.partial(torch.tensor, device=DEVICE)
     plain = pattern.plain_keep(shape, pattern.threshold(p), as_tensor(seed - (seed >> 63 << 64)), as_tensor(offset))
     assert torch.equal(plain.cpu(), expected)
+
+
+def test_words_of_bits_are_declined_for_a_mask_that_runs_down_the_columns():
+    with pytest.raises(Declined, match="along its rows"):
+        quartets((8, 8), (1, 8), 0, draw_of=None, keep=None)

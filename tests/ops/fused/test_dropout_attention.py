@@ -221,6 +221,11 @@ def _masks_with_whole_tiles_unseen():
     return {"padding": key < 70, "causal": key <= query, "a hole": (key < 5) | (key == 299), "everything": key < 0}
 
 
+def test_a_bias_that_many_matrices_share_is_transposed_for_the_keys(launches):
+    assert_defined(*pair(causal=True), operands((2, 4), 21, 40, bias=(21, 40)))
+    assert list(launches).count("dropout_attention_copy_kernel") == 1
+
+
 as_bools_and_added = pytest.mark.parametrize(
     "form", [torch.clone, lambda mask: torch.where(mask, 0.0, -math.inf)], ids=["bool", "added"]
 )

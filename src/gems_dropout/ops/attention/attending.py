@@ -22,6 +22,7 @@ from gems_dropout.runtime.plan import ALIGNMENT, AtenCall, Draft, TensorSpec
 from gems_dropout.tiling.batches import Matrices, broadcast_to, matrices
 
 KERNEL_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+MANY_SHARERS = 8
 
 
 class Operands(NamedTuple):
@@ -118,6 +119,17 @@ class Attention(NamedTuple):
             in_base_2=constant(not is_added and self.problem.dtype.itemsize == 2),
         )
 
+    def _by_keys(self, logits: Logits, bias: Spec) -> Logits | None:
+        """Triton loads a transposed tile far more slowly, so a bias that many matrices share is worth a copy."""
+        if not (logits.bias and bias):
+            return None
+        bias = compact(as_matrix(bias))
+        if 1 in bias.shape[-2:] or bias.numel * MANY_SHARERS > math.prod(self.problem.shape):
+            return None
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (bias.shape, bias.strides))
+        copy = self.problem.per_matrix(aligned_copy(self.draft, bias._replace(shape=shape, strides=strides)))
+        return logits._replace(bias=matrices(copy, repeats_last_row=True), is_bias_transposed=constant(True))
+
     def _as_column(self, per_query: TensorSpec) -> Matrices:
         return self.problem.matrices(per_query._replace(shape=(*per_query.shape, 1), strides=(*per_query.strides, 0)))
 
@@ -155,4 +167,11 @@ class Attention(NamedTuple):
         )
         incoming = Incoming(problem.factor(self._aligned(grad)), None, weights_are_dropped=constant(True))
         launcher = Launcher(draft, self.mask, problem)
-        launcher.backward(wanted, incoming, self._precise(saved), source, self._aligned(operands.values))
+        launcher.backward(
+            wanted,
+            incoming,
+            self._precise(saved),
+            source,
+            self._aligned(operands.values),
+            by_keys=self._by_keys(logits, operands.bias),
+        )

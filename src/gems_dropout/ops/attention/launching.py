@@ -129,10 +129,18 @@ class Launcher(NamedTuple):
         return matrices(empty_rows(self.draft, torch.int32, shape))
 
     def backward(
-        self, wanted: Wanted, incoming: Incoming, precise: PreciseOutput, source: Softmax, values: Spec
+        self,
+        wanted: Wanted,
+        incoming: Incoming,
+        precise: PreciseOutput,
+        source: Softmax,
+        values: Spec,
+        *,
+        by_keys: Logits | None = None,
     ) -> None:
+        """`by_keys` gives the same logits in a form that suits the keys' kernel."""
         draft, problem, stored, sums = self.draft, self.problem, self._stored_words(), GradientSums(self.draft)
-        tiling, means, rows = tiling_for(Kernel.KEYS, problem, draft.chip, source.logits), None, None
+        tiling, means, rows = tiling_for(Kernel.KEYS, problem, draft.chip, by_keys or source.logits), None, None
         source = source._replace(logits=self._specialised(source.logits, tiling))
         dropout = self._dropout(draws=source.signed is None, stored=stored)
         if values and (wanted.queries or wanted.scores or any(each for each, _ in wanted.biases)):
@@ -155,9 +163,10 @@ class Launcher(NamedTuple):
             ],
         ]
         outgoing = Outgoing(*[each and matrices(each) for each in terms], needs_logits=constant(bool(means)))  # type: ignore[misc]
-        arguments = (incoming, means, source, rows, dropout)
+        arguments = (incoming, means, source._replace(logits=by_keys or source.logits), rows, dropout)
         self._launch_along(dropout_attention_keys_kernel, (outgoing, *arguments), tiling, keys=False)
         if wanted.shared_bias:
+            arguments = (incoming, means, source, rows, dropout)
             self._sum_bias(
                 wanted.shared_bias, sums, arguments, tiling_for(Kernel.BIAS, problem, draft.chip, source.logits)
             )

@@ -30,6 +30,7 @@ class Logits(NamedTuple):
     filling: Filling = Filling()
     # How many of the scale and the two biases round to the scores' dtype, as stock's do. A sum may then overflow.
     narrow_steps: KernelArgument = None
+    is_bias_transposed: KernelArgument = None  # Its rows then stand for the keys.
     is_scale_exact: KernelArgument = None  # as a power of two is, up to 1
     is_ragged: KernelArgument = None  # whether the last tile of given scores may reach beyond the last key
     in_base_2: KernelArgument = None  # That spares a product for each score, but would overflow a mask's `finfo.min`.
@@ -38,6 +39,15 @@ class Logits(NamedTuple):
 @triton.jit
 def load_at(place: Matrices, tile: tl.tuple) -> tl.tensor:
     return widen(load_tile(place, tile[0], tile[1], tile[3]))
+
+
+@triton.jit
+def bias_at(tile: tl.tuple, logits: Logits) -> tl.tensor:
+    return (
+        widen(load_tile(logits.bias, tile[0], tile[3], tile[1]))
+        if logits.is_bias_transposed
+        else load_at(logits.bias, tile)
+    )
 
 
 @triton.jit
@@ -149,7 +159,7 @@ def logits_less(
 @triton.jit
 def _through_steps(value: tl.tensor, tile: tl.tuple, logits: Logits, precision: Precision) -> tl.tensor:
     if logits.narrow_steps == 0 and logits.scores is None and logits.bias is not None and logits.filling.mask is None:
-        value = tl.fma(value, tl.full((), logits.scale, tl.float32), load_at(logits.bias, tile))
+        value = tl.fma(value, tl.full((), logits.scale, tl.float32), bias_at(tile, logits))
     else:
         if logits.scale is not None:
             value *= tl.full((), logits.scale, tl.float32)
@@ -157,7 +167,7 @@ def _through_steps(value: tl.tensor, tile: tl.tuple, logits: Logits, precision: 
                 value = _rounded(value, logits, precision, 0)
         value = _filled(value, tile, logits.filling, True)
         if logits.bias is not None:
-            value = _rounded(value + load_at(logits.bias, tile), logits, precision, 1)
+            value = _rounded(value + bias_at(tile, logits), logits, precision, 1)
     if logits.second_bias is not None:
         value = _rounded(value + load_at(logits.second_bias, tile), logits, precision, 2)
     return _filled(value, tile, logits.filling, False)

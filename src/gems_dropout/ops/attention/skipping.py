@@ -4,7 +4,7 @@ Padding and causal masks put those there. Stock does compute a masked tile, so o
 One tile is always left: where a loop may not run, ptxas waits for each of its tensor instructions.
 """
 
-from gems_dropout.ops.attention.logits import Logits, keys_of, load_at, seen_words
+from gems_dropout.ops.attention.logits import Logits, bias_at, keys_of, seen_words
 from gems_dropout.ops.attention.statistics import load_statistics
 from gems_dropout.ops.attention.tiles import Precision, Tiles, block_of_keys, load_rows, tile_at
 from gems_dropout.runtime.floats import widen
@@ -18,7 +18,7 @@ def _is_masked(tile: tl.tuple, logits: Logits, tiles: Tiles) -> tl.tensor:
     if logits.seen is not None:
         is_seen = seen_words(tile, logits, tiles) != 0
     else:
-        is_seen = (load_at(logits.bias, tile) != -float("inf")) & (tile[3] < tiles.keys)
+        is_seen = (bias_at(tile, logits) != -float("inf")) & (tile[3] < tiles.keys)
     return tl.max(is_seen.to(tl.int32)) == 0
 
 

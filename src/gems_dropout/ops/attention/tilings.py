@@ -147,7 +147,11 @@ def _of_product(kernel: Kernel, problem: Problem, chip: Chip, logits: Logits) ->
         return _by_row_bytes(OF_PRODUCTS_ON_A_SMALL_CHIP, problem)
     tiling = _by_row_bytes((OF_PRODUCTS if problem.dtype.itemsize == 2 else OF_FP32_PRODUCTS)[kernel], problem)
     loads_tiles_of_bias = kernel is not Kernel.FORWARD and logits.bias and not logits.bias.shares_rows.value
-    return tiling._replace(stages=min(tiling.stages, 2)) if loads_tiles_of_bias else tiling
+    return (
+        tiling._replace(stages=min(tiling.stages, 2))
+        if loads_tiles_of_bias and not logits.is_bias_transposed
+        else tiling
+    )
 
 
 def tiling_for(
