@@ -169,8 +169,8 @@ def fused_attention(queries=512, keys=512, width=64, dtype=torch.bfloat16):
 
 
 def masked_attention():
-    attend = functools.partial(functional.dropout_attention, p=0.1, bias=empty(333, dtype=torch.bool))
-    with_backward(attend, *[empty(2, 3, 333, 64) for _ in range(3)])
+    attend = functools.partial(functional.dropout_attention, p=0.1, bias=empty(512, dtype=torch.bool))
+    with_backward(attend, *[empty(2, 3, 512, 64) for _ in range(3)])
 
 
 def whole_attention(length=512, depth=64, dtype=torch.bfloat16):

@@ -233,7 +233,7 @@ def test_a_compiled_models_parameters_are_known(compiler):
 
 
 def test_the_backend_that_sdpa_picks_is_named():
-    operands = dict.fromkeys(("query", "key", "value"), values(2, 8, 16))
+    operands = dict.fromkeys(("query", "key", "value"), values(8, 16))
     assert torch_private.sdpa_backend(**operands) == "MATH"
     with torch.nn.attention.sdpa_kernel([]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
