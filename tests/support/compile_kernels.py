@@ -260,7 +260,6 @@ FAST = {
     "attention": attention,
     "fused attention": fused_attention,
     "whole attention": whole_attention,
-    "masked attention": masked_attention,
     "flash": lambda: sdpa(plan_whole, Backend.FLASH_ATTENTION),
 }
 OTHERS = {
@@ -301,6 +300,7 @@ ON_A_SMALL_CHIP = {
     "fused, wide": lambda: fused_attention(width=256, dtype=torch.float16),
     "fused, fp32": lambda: fused_attention(width=128, dtype=torch.float32),
     "wide fp32": lambda: attention(width=256, dtype=torch.float32),
+    "masked attention": masked_attention,
     "odd rows": lambda: attention(509, 128, torch.float16),
 }
 # Those of each size where the scores are a product, which sm_86 and gfx942 must hold too.
