@@ -33,6 +33,13 @@ def test_a_step_whose_loss_is_not_stocks_is_a_failure():
     assert "gems_dropout (+ fuse) failed on lora 8x1024: its loss is not stock's" in report.markdown(results)
 
 
+def test_a_call_of_sdpa_whose_results_are_not_stocks_is_a_failure():
+    rows = json.loads(RESULTS.read_text())["sdpa_calls"]
+    assert not report.failures({"sdpa_calls": rows})
+    rows[1]["equals_stock"] = False
+    assert [each["case"] for each in report.failures({"sdpa_calls": rows})] == [rows[1]["case"]]
+
+
 @pytest.mark.parametrize("name", fusing.SITES)
 def test_a_site_and_the_call_that_it_is_compared_with_run_one_kernel_each(launches, name):
     for call in fusing.site_and_kernel(*fusing.SITES[name]):

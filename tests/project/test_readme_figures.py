@@ -19,6 +19,11 @@ BESIDE_COMPILE = {
     "The encoder": "encoder 128x256",
     "The ViT": "vit 128",
 }
+WITH_SDPA = {
+    "BERT-base, 64 x 512 tokens with padding": "bert 64x512",
+    "T5-small, 96 x 512 tokens": "t5 96x512, row-major bias",
+    "A GPT of 6 layers, 64 x 512 tokens": "gpt, sdpa 64x512",
+}
 COLUMNS = ("gems_dropout", "+ fuse", "torch.compile", "compiled=True")
 
 
@@ -54,4 +59,12 @@ def test_each_headline_is_the_stored_gain():
 def test_the_table_beside_torch_compile_has_the_stored_ratios():
     assert rows_under("Time / peak over stock's, and the first step") == [
         [label, *(compiled_cell(workload, column) for column in COLUMNS)] for label, workload in BESIDE_COMPILE.items()
+    ]
+
+
+def test_the_table_of_sdpa_has_the_stored_ratios():
+    columns = ("attention=True", "attention=True, fuse", "cuDNN")
+    assert rows_under("Time / peak over stock's, with SDPA") == [
+        [label, *("{:.2f} / {:.2f}".format(*over_stock("sdpa_steps", workload, column)) for column in columns)]
+        for label, workload in WITH_SDPA.items()
     ]

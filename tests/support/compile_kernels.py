@@ -263,6 +263,7 @@ FAST = {
     "flash": lambda: sdpa(plan_whole, Backend.FLASH_ATTENTION),
 }
 OTHERS = {
+    "masked attention": masked_attention,
     "fp64": lambda: ops.alpha_dropout(maps(dtype=torch.float64), 0.1),
     "odd length": lambda: ops.dropout(empty(100001), 0.1),
     "misaligned": lambda: ops.dropout_(empty(100001)[1:], 0.1),
@@ -300,7 +301,6 @@ ON_A_SMALL_CHIP = {
     "fused, wide": lambda: fused_attention(width=256, dtype=torch.float16),
     "fused, fp32": lambda: fused_attention(width=128, dtype=torch.float32),
     "wide fp32": lambda: attention(width=256, dtype=torch.float32),
-    "masked attention": masked_attention,
     "odd rows": lambda: attention(509, 128, torch.float16),
 }
 # Those of each size where the scores are a product, which sm_86 and gfx942 must hold too.
