@@ -102,19 +102,21 @@ def test_all_that_drops_has_a_row_with_its_line_before_the_first_call():
     assert "enable(attention=True)" in found[""].reason
 
 
+def fused_llama(rate, layers):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": layers}
+    config = transformers.LlamaConfig(vocab_size=8, attention_dropout=rate, **sizes)
+    return gems_dropout.fuse(transformers.LlamaModel(config))
+
+
 def test_the_totals_count_sdpas_sites_as_served_only_if_it_was():
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
-    model = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=8, attention_dropout=0.1, **sizes))
-    totals = gems_dropout.fusion_report(gems_dropout.fuse(model)).totals
+    totals = gems_dropout.fusion_report(fused_llama(0.1, layers=2)).totals
     assert totals(is_served=True).endswith("0 served, 2 left to stock")
     assert totals(is_served=True, is_sdpa_served=True).endswith("2 served, 0 left to stock")
 
 
 def test_attention_that_drops_nothing_is_idle_and_with_a_rate_is_left_to_stock():
     def routes(rate):
-        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
-        model = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=8, attention_dropout=rate, **sizes))
-        return {name: site.route for name, site in sites(gems_dropout.fuse(model)).items()}
+        return {name: site.route for name, site in sites(fused_llama(rate, layers=1)).items()}
 
     assert [routes(0.0), routes(0.1)] == [{"layers.0.self_attn": "idle"}, {"layers.0.self_attn": "stock"}]
 

@@ -240,9 +240,8 @@ def test_the_backend_that_sdpa_picks_is_named():
         assert torch_private.sdpa_backend(**operands) is None
 
 
+@pytest.mark.torchscript
 def test_a_scripted_graph_shows_its_owner_and_arguments_and_can_be_run():
-    if not hasattr(torch.jit, "script"):
-        pytest.skip("This PyTorch has no TorchScript compiler.")
     module = torch.jit.script(torch.nn.Dropout(0.0))
     graph, x = module.inlined_graph, values(4)
     assert torch_private.scripted_argument_names(graph.findNode("aten::dropout")) == ["input", "p", "train"]
