@@ -33,7 +33,7 @@ LOSS_TOLERANCE = 2**-7  # two steps of bf16
 TURN_SECONDS = 0.15
 TURNS = 12
 # For steps that differ in their lengths or their kept samples. Each size has a first call, and a peak of its own.
-CHANGING_WARM_UP, CHANGING_PEAK_STEPS = 30, 10
+CHANGING_WARM_UP = 30
 LONG_STEP_TURNS = 4  # A step that fills half a turn waits for the GPU, and varies little.
 
 
@@ -48,7 +48,7 @@ class Trainer:
 
     @functools.cached_property
     def _marks(self) -> dict[torch.nn.Module, Mark]:
-        """Putting these back keeps what the fused modules have learnt, which fusing anew for every turn would not."""
+        """Putting these back keeps their graphs, which fusing anew for every turn would not."""
         workload = self.workload
         gems_dropout.fuse(self.model, even_at_zero=workload.even_at_zero, skip_dropped=workload.skip_dropped)
         return {each: vars(each).pop(MARK) for each in self.model.modules() if MARK in vars(each)}
@@ -80,7 +80,8 @@ class Trainer:
             before = gems_dropout.fusion_report(self.model)
             self.forward(FUSE).backward()
             self.optimizer.zero_grad()
-            pairs = list(zip(before, gems_dropout.fusion_report(self.model), strict=True))
+            both = zip(before, gems_dropout.fusion_report(self.model), strict=True)
+            pairs = [(then, now) for then, now in both if now.pattern]
         fused = sum(now.fused_calls - then.fused_calls for then, now in pairs)
         return fused, sum(now.unfused_calls - then.unfused_calls for then, now in pairs)
 
@@ -105,13 +106,12 @@ class Trainer:
             return (time.perf_counter() - started) / steps
 
     def peak_bytes(self, variant: str) -> int:
-        """After a warm-up. `stats()` then has the calls of the last step."""
+        """From the variant's first step on. `stats()` then has the calls of the last."""
         is_changing = self.workload.choose_batch or (variant == FUSE and self.workload.skip_dropped)
-        self.seconds(variant, CHANGING_WARM_UP if is_changing else 2)
         torch.cuda.reset_peak_memory_stats()
-        for _ in range(CHANGING_PEAK_STEPS if is_changing else 1):
-            gems_dropout.reset_stats()
-            self.seconds(variant, 1)
+        self.seconds(variant, CHANGING_WARM_UP if is_changing else 2)
+        gems_dropout.reset_stats()
+        self.seconds(variant, 1)
         return torch.cuda.max_memory_allocated()
 
     def seeded_outcome(self, variant: str) -> tuple[float, int]:

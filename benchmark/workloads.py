@@ -224,6 +224,10 @@ GROUPS: dict[str, dict[str, Callable[[], Workload]]] = {
         "lora r16 1x512": functools.partial(wide_lora, batch=1, length=512),
         "roberta lora r64 fp32": functools.partial(roberta_lora, 32, 256, rank=64),
     },
+    "SDPA, with cuDNN's off": {
+        "bert 64x512": lambda: bert(64, 512)._replace(avoids_cudnn=True),
+        "t5 96x512, row-major bias": lambda: t5_with_bias_in((0, 1, 2, 3), 96, 512)._replace(avoids_cudnn=True),
+    },
     "Attention": {
         "bert 32x512, eager attention": functools.partial(bert, 32, 512, attention="eager"),
         "bert 32x257-512, eager, new lengths": functools.partial(bert_of_changing_length, 32, range(257, 513)),
@@ -231,11 +235,14 @@ GROUPS: dict[str, dict[str, Callable[[], Workload]]] = {
         "deberta 16x512": functools.partial(deberta, 16, 512),
         "gpt, written out 32x512": functools.partial(small_gpt, WrittenOut, 32, 512),
         "multihead 32x512": functools.partial(small_gpt, Multihead, 32, 512),
+        "deberta 16x128": functools.partial(deberta, 16, 128),
+        "mpnet 32x80": functools.partial(mpnet, 32, 80),
     },
     "Blocks": {
         "encoder 128x256": functools.partial(encoder, 128, 256),
         "gpt, sdpa 64x512": functools.partial(small_gpt, Sdpa, 64, 512),
         "gpt2 16x1024": functools.partial(gpt2, 16, 1024),
+        "gpt2 4x512": functools.partial(gpt2, 4, 512),
         "bert 32x512": functools.partial(bert, 32, 512),
         "bert 32x512, checkpointed": functools.partial(bert, 32, 512, is_checkpointed=True),
         "bert 96x128": functools.partial(bert, 96, 128),

@@ -1,4 +1,4 @@
-"""Compares a fused model with its unfused twin, for each transformers family that builds from a tiny config.
+"""Compares a fused model with the unfused one, for each transformers family that builds from a tiny config.
 
 Each family gets a process, and a line. Without a GPU, set TRITON_INTERPRET=1.
 """
@@ -30,7 +30,7 @@ MAX_BYTES_ON_A_CPU = 16 * 2**30
 MAX_SECONDS = 120
 TOLERANCE = 2e-3  # of a tensor's norm, in fp32
 DEVICE = gems_dropout.device
-ATTENTION = "softmax, dropout, matmul"
+ATTENTION = re.compile("attention|softmax, dropout, matmul")
 
 # By a pattern for a setting's name, the most that it may be.
 _SHALLOW = {
@@ -58,9 +58,9 @@ _FEW_WINDOWS = tuple(_LIMITS[0] | {r"image_size": 16, r"window_size": side} for 
 
 
 class Outcome(enum.Enum):
-    ATTENDS = "ran the attention kernel and matched its twin"
-    MATCHES = "ran other kernels and matched its twin"
-    NO_KERNEL = "ran no kernel and matched its twin"
+    ATTENDS = "ran the attention kernel and matched"
+    MATCHES = "ran other kernels and matched"
+    NO_KERNEL = "ran no kernel and matched"
     UNUSABLE = "does not build or train from a tiny config"
     DIFFERS = "DIFFERS"
 
@@ -118,7 +118,7 @@ class _Step:
 
 def _step(model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> _Step:
     transformers.set_seed(0)
-    with gems_dropout.use_gems(min_elements=0):  # A CPU's own dropout draws other masks.
+    with gems_dropout.use_gems(min_elements=0, attention=DEVICE == "cpu"):  # A CPU's own dropout draws other masks.
         outputs = [each for each in tree_leaves(model(**inputs)) if getattr(each, "requires_grad", False)]
         weights = [
             torch.linspace(-1, 1, each.numel(), device=DEVICE).mul(99).sin().view(each.shape) for each in outputs
@@ -151,7 +151,7 @@ def _unfused(family: str, attention: str | None) -> tuple[torch.nn.Module, dict[
 
 
 def compare(family: str, attention: str | None, report: Connection) -> None:
-    """It reports as it goes, so that a crash or a hang counts against `fuse` once the twin has run."""
+    """It reports as it goes, so that a crash or a hang counts against `fuse` once the unfused model has run."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     signal.alarm(MAX_SECONDS)
@@ -169,10 +169,11 @@ def compare(family: str, attention: str | None, report: Connection) -> None:
     is_alike = distance < TOLERANCE and torch.equal(found.generator, expected.generator)
     sites = gems_dropout.fusion_report(model)
     fused, patterns = sum(each.fused_calls for each in sites), sum(bool(each.pattern) for each in sites)
-    attends = any(each.fused_calls and ATTENTION in each.pattern for each in sites if each.pattern)
+    attends = any(each.fused_calls and ATTENTION.search(each.pattern) for each in sites if each.pattern)
     outcome = Outcome.ATTENDS if attends else Outcome.MATCHES if fused else Outcome.NO_KERNEL
     outcome = outcome if is_alike else Outcome.DIFFERS
-    report.send((outcome, f"{fused} fused calls in {patterns} modules, distance {distance:.0e}"))
+    reason = "" if fused else "".join([f": {each.reason}" for each in sites if each.route != "idle"][-1:])
+    report.send((outcome, f"{fused} fused calls in {patterns} modules, distance {distance:.0e}{reason}"))
 
 
 def outcome_of(family: str, attention: str | None) -> tuple[Outcome, str]:
@@ -196,7 +197,8 @@ def main() -> None:
         parser.error(f"transformers has no family {unknown[0]!r}")
     torch.set_num_threads(1)  # OpenMP does not survive a fork.
     if DEVICE == "cpu":  # Each process would repeat the imports and the self-check. A GPU's driver cannot be forked.
-        _unfused("bert", attention)
+        model, inputs, _ = _unfused("bert", attention)
+        _step(gems_dropout.fuse(model), inputs)
     counts: collections.Counter[Outcome] = collections.Counter()
     for family in families:
         outcome, detail = outcome_of(family, attention)
@@ -205,7 +207,7 @@ def main() -> None:
     print(f"transformers {transformers.__version__}, {len(families)} families:")
     print(*[f"{counts[each]:4} {each.value}" for each in Outcome], sep="\n")
     if counts[Outcome.DIFFERS] or not counts[Outcome.MATCHES] + counts[Outcome.ATTENDS]:
-        sys.exit("A fused model differs from its twin, or none ran a kernel.")
+        sys.exit("A fused model differs from the unfused one, or none ran a kernel.")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from gems_dropout.backend.stats import OpStats, reset_stats, stats
 from gems_dropout.backend.switch import all_registered_keys, all_registered_ops, disable, enable, only_enable, use_gems
 from gems_dropout.comparing.script import compare
 from gems_dropout.fusion.installing import fuse, unfuse
+from gems_dropout.fusion.reporting.code import fused_code
 from gems_dropout.fusion.reporting.report import fusion_report
 from gems_dropout.recompute.scope import recompute_outputs
 from gems_dropout.runtime.targets import target
@@ -23,6 +24,7 @@ __all__ = [
     "enable",
     "functional",
     "fuse",
+    "fused_code",
     "fusion_report",
     "nn",
     "only_enable",

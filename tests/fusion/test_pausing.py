@@ -31,5 +31,5 @@ def test_what_is_set_aside_comes_back_with_its_counts():
     before = sites(model)
     with fusion_set_aside(model):
         gems_dropout.fuse(model, exclude=["0"])(values(2, 8))
-        assert [site.fused_calls for site in sites(model).values()] == [0, 1]
+        assert [site.fused_calls for site in sites(model).values() if site.name] == [0, 1]
     assert sites(model) == before and before["0"].fused_calls == 1

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from benchmark import fusing, report
+from benchmark import report
 from helpers import ROOT, output_of, run_python
 
 pytestmark = pytest.mark.once
@@ -38,11 +38,3 @@ def test_a_call_of_sdpa_whose_results_are_not_stocks_is_a_failure():
     assert not report.failures({"sdpa_calls": rows})
     rows[1]["equals_stock"] = False
     assert [each["case"] for each in report.failures({"sdpa_calls": rows})] == [rows[1]["case"]]
-
-
-@pytest.mark.parametrize("name", fusing.SITES)
-def test_a_site_and_the_call_that_it_is_compared_with_run_one_kernel_each(launches, name):
-    for call in fusing.site_and_kernel(*fusing.SITES[name]):
-        launches.clear()
-        call()
-        assert len(launches) == 1

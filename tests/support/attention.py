@@ -64,6 +64,7 @@ def operands(shape=SHAPE, dtype=torch.float32, width=8):
 def steps_left_to_stock(model):
     """The aten ops of one forward that take a tensor as large as the scores. A mode would make the fusion fall back."""
     scores, rows = operands()
+    model(scores, rows)  # It is captured for inputs that need no gradient.
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         model(scores, rows)
     outermost = [each for each in profile.events() if each.name.startswith("aten::") and not each.cpu_parent]

@@ -7,6 +7,7 @@ run without TRITON_INTERPRET, and with GEMS_DROPOUT_NATIVE=0.
 import functools
 import itertools
 import json
+import math
 import re
 import sys
 import warnings
@@ -17,13 +18,7 @@ from triton.backends.compiler import GPUTarget
 from gems_dropout import functional, fuse, ops
 from gems_dropout.backend.compiled.bits import write_bits, write_draw
 from gems_dropout.explicit.portable_dropout import PortableDropout
-from gems_dropout.fusion.patterns import PRE_NORM
-from gems_dropout.fusion.patterns.drop_path import DROP_PATH, joined
-from gems_dropout.fusion.patterns.lora import Update
-from gems_dropout.fusion.patterns.pattern import Around
-from gems_dropout.fusion.records import Record
-from gems_dropout.fusion.saved_inputs import Watch
-from gems_dropout.fusion.steps import AddStep, DropPathStep, NormStep
+from gems_dropout.fusion.patterns.drop_path import joined
 from gems_dropout.ops.attention.attending import Operands, problem_of
 from gems_dropout.ops.attention.backward_kernels import dropout_attention_queries_kernel
 from gems_dropout.ops.common import launching
@@ -120,13 +115,27 @@ def fused_block(width, dtype):
     with_backward(fuse(Block(width).to(dtype)), empty(64, width, dtype=dtype))
 
 
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.dropout = function, torch.nn.Dropout()
+
+    def forward(self, *arguments):
+        return self.function(*arguments)
+
+
 def stochastic_depth(*, has_norm=False, skips=False):
+    def with_norm(input, scale, residual):
+        noise = (0.9 + torch.rand((8, 1, 1), dtype=residual.dtype)).floor()
+        total = (input * scale).div(0.9) * noise + residual
+        return total + torch.nn.functional.layer_norm(total, (768,), scale, scale)
+
     def function(input, scale, residual):
-        drop, add, places = DropPathStep(0.1, True, "floor"), AddStep(residual), torch.zeros(8, dtype=torch.int32)
         if has_norm:
-            around, step = Around(Watch(Record()), scale=scale), NormStep(True, (768,), scale, scale, 1e-5)
-            return sum(PRE_NORM[DROP_PATH].run(input, around, drop, add, step))
-        return joined(input, scale, drop, add, **dict.fromkeys(("slots", "samples") * skips, places))
+            return fuse(Calls(with_norm))(input, scale, residual)
+        places = dict.fromkeys(("slots", "samples"), torch.zeros(8, dtype=torch.int32) if skips else None)
+        settings = {"recipe": "floor", "is_residual_first": False, "inplace": False}
+        return joined(0.1, input=input, scale=scale, residual=residual, **settings, **places)
 
     with_backward(
         function, empty(8, 197, 768), empty(768, dtype=torch.float32), empty(8, 197, 768, dtype=torch.float32)
@@ -138,11 +147,15 @@ def lora(rank, adapter_dtype):
     pass_self_checks()
 
     def function(input, down, up):
-        update = Update(input, adapter_dtype, 0.1, down, up, scaling=2.0)
-        return update.added(Watch(Record()), result=empty(4096, 4096))
+        linear = torch.nn.functional.linear
+        update = linear(linear(torch.nn.functional.dropout(input.to(adapter_dtype), 0.1), down), up)
+        return (input + update * 2.0).to(input.dtype)
 
     with_backward(
-        function, empty(4096, 4096), empty(rank, 4096, dtype=adapter_dtype), empty(4096, rank, dtype=adapter_dtype)
+        fuse(Calls(function)),
+        empty(4096, 4096),
+        empty(rank, 4096, dtype=adapter_dtype),
+        empty(4096, rank, dtype=adapter_dtype),
     )
 
 
@@ -166,6 +179,20 @@ def fused_attention(queries=512, keys=512, width=64, dtype=torch.bfloat16):
     tensors = [empty(*shape, dtype=dtype).requires_grad_() for shape in [(3, queries, keys), (3, keys, width), (keys,)]]
     results = fuse(WrittenOut())(*tensors)
     torch.autograd.grad(results, tensors, [*map(torch.empty_like, results)])
+
+
+def written_out_attention(filler, dtype=torch.bfloat16, depth=64):
+    """From the queries and keys on: with a fill alone, or after two biases."""
+    pass_self_checks()
+
+    def function(q, k, v, bias):
+        scores = q @ k.mT * 0.125
+        scores = scores if filler == -math.inf else scores + bias + bias[0].detach().float()
+        weights = scores.masked_fill(bias[0].bool(), filler).softmax(-1).to(dtype)
+        return torch.nn.functional.dropout(weights, 0.1) @ v + bias.sum()
+
+    shapes = [(2, 3, 512, depth)] * 3 + [(3, 512, 512)]
+    with_backward(fuse(Calls(function)), *[empty(*shape, dtype=dtype) for shape in shapes])
 
 
 def masked_attention():
@@ -264,6 +291,8 @@ FAST = {
 }
 OTHERS = {
     "masked attention": masked_attention,
+    "causal fill": lambda: written_out_attention(-math.inf),
+    "two biases and a fill": lambda: written_out_attention(-1e4),
     "fp64": lambda: ops.alpha_dropout(maps(dtype=torch.float64), 0.1),
     "odd length": lambda: ops.dropout(empty(100001), 0.1),
     "misaligned": lambda: ops.dropout_(empty(100001)[1:], 0.1),

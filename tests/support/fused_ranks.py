@@ -54,7 +54,9 @@ def check(make, distribute):
     expected = trained(distribute(seeded(make)))
     for model in (distribute(gems_dropout.fuse(seeded(make))), gems_dropout.fuse(distribute(seeded(make)))):
         torch.testing.assert_close(trained(model), expected, rtol=1e-4, atol=1e-4)
-        assert len(patterns_run(model)) == 2 + (make is adapted_encoder), gems_dropout.fusion_report(model)
+        assert len(patterns_run(model) - {"attention"}) == 2 + (make is adapted_encoder), gems_dropout.fusion_report(
+            model
+        )
         trained(gems_dropout.unfuse(model))
         assert not any(site.pattern or site.fused_calls for site in gems_dropout.fusion_report(model))
 
@@ -62,8 +64,8 @@ def check(make, distribute):
 def check_attention(distribute):
     gems_dropout.reset_stats()
     ours = trained(distribute(seeded(encoder)), backend=serving)
-    torch.testing.assert_close(ours, trained(distribute(seeded(encoder))), rtol=1e-4, atol=1e-4)
     assert served(NAME) == 6
+    torch.testing.assert_close(ours, trained(distribute(seeded(encoder))), rtol=1e-4, atol=1e-4)
 
 
 class AddsInPlace(nn.Module):

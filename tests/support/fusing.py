@@ -8,14 +8,16 @@ import importlib.util
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from packaging.requirements import Requirement
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 import gems_dropout
-from helpers import DEVICE, ON_GPU, generator_at, values
+from helpers import DEVICE, ON_GPU, assert_same, generator_at, values
 
 
 class Step(NamedTuple):
@@ -40,9 +42,14 @@ def step(model, *inputs, call=None, autocast=None, backend=contextlib.nullcontex
         return Step([each.detach() for each in outputs], found, generator.get_offset())
 
 
+def without_cudnn():
+    """As current PyTorch chooses."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
 def stock():
     """A CPU's own dropout follows another stream, so there the backend stands in for a GPU's."""
-    return contextlib.nullcontext() if ON_GPU else gems_dropout.use_gems()
+    return without_cudnn() if ON_GPU else gems_dropout.use_gems(attention=True)
 
 
 class _Masks(torch.overrides.TorchFunctionMode):
@@ -152,3 +159,37 @@ def vision_library(name):
         for op in () if torch.__version__ in pinned.specifier else ("nms", "qnms"):
             torch.library.define(f"torchvision::{op}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
     return importlib.import_module(name)
+
+
+class Calls(torch.nn.Module):
+    """`function(*arguments)`. Its own dropout is there for `fuse` to expect one."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.dropout = function, torch.nn.Dropout()
+
+    def forward(self, *arguments):
+        return self.function(*arguments)
+
+
+def fused_function(function, **settings):
+    return gems_dropout.fuse(Calls(function), **settings)
+
+
+def assert_identical(first, second):
+    assert_same([*first.outputs, *first.gradients.values()], [*second.outputs, *second.gradients.values()])
+    assert first.offset == second.offset
+
+
+@contextlib.contextmanager
+def counting_captures():
+    """The list gets the class of each module that Dynamo is asked to capture."""
+    from gems_dropout.fusion.capture import tracing
+
+    captured, trace = [], tracing.trace
+    with mock.patch.object(
+        tracing,
+        "trace",
+        lambda call, *rest, **named: captured.append(type(call.arguments[0])) or trace(call, *rest, **named),
+    ):
+        yield captured

@@ -30,10 +30,18 @@ class Pair(Child):
         return x, y
 
 
+class Meddler(nn.Linear):
+    # It changes its parent's settings in the middle of that one's call.
+
+    def forward(self, x):
+        self.parent[0].meddle(self, (x,), None)
+        return super().forward(x)
+
+
 class Parts(nn.Module):
     def __init__(self):
         super().__init__()
-        self.dense, self.plain, self.hooked = nn.Linear(8, 8), nn.Linear(8, 8, bias=False), nn.Linear(8, 8)
+        self.dense, self.plain, self.hooked = nn.Linear(8, 8), nn.Linear(8, 8, bias=False), Meddler(8, 8)
         self.drop, self.norm, self.rms = nn.Dropout(0.3), nn.LayerNorm(8), nn.RMSNorm(8, 1e-3)
         self.relu, self.gelu, self.relu_ = nn.ReLU(), nn.GELU(), nn.ReLU(inplace=True)
         self.again, self.drops = self.drop, nn.ModuleList([nn.Dropout(0.2), nn.Dropout(0.0)])
@@ -45,12 +53,13 @@ class Parts(nn.Module):
         self.path = StochasticDepth(0.4, "row")
         self.softmax = nn.Softmax(-1)
         self.register_buffer("flags", torch.eye(4, 8, dtype=torch.bool))
-        self.hooked.register_forward_hook(self.meddle)
+        self.hooked.parent, self.rate = [self], 0.3
+        self.register_buffer("reach", torch.tensor(1))
         self.reset()
 
     def reset(self):
         global SHARED
-        self.yes, self.no, self.gain, self.drop.p, self.events = True, False, 0.5, 0.3, []
+        self.yes, self.no, self.gain, self.drop.p, self.events = True, False, 0.5, self.rate, []
         self.kept, SHARED = torch.ones_like(self.table), self.table
 
     def meddle(self, child, arguments, output):
@@ -63,7 +72,11 @@ class Parts(nn.Module):
         return torch.rand_like(self.table)
 
     def spoil(self, tensor):
-        return tensor.mul_(0.5) if tensor.grad_fn else tensor
+        return tensor if isinstance(tensor, nn.Parameter) else tensor.mul_(0.5)
+
+    def watch(self, tensor):
+        if tensor.requires_grad and not isinstance(tensor, nn.Parameter):
+            tensor.register_hook(lambda grad: grad * 0.5)
 
 
 class Parent(Parts):
@@ -114,7 +127,7 @@ _FOLDED = (
         "(2 * {})",
         "({} / 3)",
         *_SUMS,
-        "({}).view(1, 4, 8).view(4, 8)",
+        "({}).unsqueeze(0).squeeze(0)",
         "({}).float()",
         "({}).tanh()",
     ),
@@ -124,12 +137,14 @@ _FOLDED = (
         "({} * 1).masked_fill_(self.flags, 0)",
     ),
 )
-_SOFTMAXES = (*["({}).softmax(-1)", "F.softmax({}, dim=1)"] * 3, "torch.softmax({}, 0)", "self.softmax({})")
+_SCORES = (*["({} @ self.plain.weight.T)", "torch.matmul({}, torch.cat([{other}.mT] * 2, -1))"] * 2, "({} * 1)")
+_SOFTMAXES = (*["({}).softmax(-1)", "F.softmax({}, dim=-1)"] * 3, "torch.softmax({}, 0)", "self.softmax({})")
 _PRODUCTS = (
     *["({} @ self.dense.weight)", "({}).matmul(self.plain.weight.T)"] * 2,
-    "torch.matmul({}, {other}.detach().repeat(2, 1))",
+    "torch.matmul({}, torch.cat([{other}] * 2, -2))",
 )
-_ATTENTION = tuple((*[_FOLDED] * count, _SOFTMAXES, _DROPOUTS, _PRODUCTS) for count in range(4))
+_SDPA = ("F.scaled_dot_product_attention({}, {other}, x, dropout_p=self.drop.p)",)
+_ATTENTION = (*[(_SCORES, *[_FOLDED] * count, _SOFTMAXES, _DROPOUTS, _PRODUCTS) for count in range(4)], (_SDPA,))
 _OPERANDS = (
     *["{a}"] * 12,
     "self.table",
@@ -158,6 +173,10 @@ _STATEMENTS = (
     "{a}, {b} = {b}, {a}",
     "{a} = {b} = {operand}",
     "self.spoil({a})",
+    "self.watch({a})",
+    "with torch.no_grad(): {a} = {a} + {b}",
+    "with torch.autocast({a}.device.type, enabled=False): {a} = {a} * 1",
+    "{a} = {a} + self.table[self.flags.sum(0)[:4] * self.reach]",
     "vars(self)['kept'] = {a}",
     "SHARED = {a}",
     "self.gain *= -1",
@@ -282,7 +301,7 @@ class _Writer:
 
 @st.composite
 def programs(draw, kind):
-    """The text of a Python module with a class `Model`, which takes two tensors of the shape (4, 8)."""
+    """The text of a Python module with a class `Model`, which takes two tensors of a shape that ends in (4, 8)."""
     random = draw(st.randoms(use_true_random=True))  # Drawing each choice gives many programs that are nearly alike.
     calls = ("self.helper({})", "self.helper({}, r={other})", "self.helper(*[{}])", "super().forward({}, {other})")
     helper, parent = (_Writer(random, calls=()).method(is_helper=True) for _ in range(2))

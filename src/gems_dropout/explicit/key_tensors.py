@@ -5,13 +5,13 @@ import operator
 import torch
 
 from gems_dropout.explicit.library import Operator
+from gems_dropout.runtime.plan import as_int64
 
 Key = int | torch.Tensor
 
 
 def _from_halves(high: int, low: int, device: torch.device) -> torch.Tensor:
-    signed = ((high << 32 | low) + 2**63) % 2**64 - 2**63
-    return torch.full((1,), signed, dtype=torch.int64, device=device)
+    return torch.full((1,), as_int64(high << 32 | low), dtype=torch.int64, device=device)
 
 
 # An op, so that a compiler does not fold a symbolic key into 32-bit index arithmetic.

@@ -12,6 +12,7 @@ import torch
 from torch.nn.modules import module as registry
 
 from gems_dropout.fusion import excluding
+from gems_dropout.fusion.capture.cache import is_capturing
 from gems_dropout.fusion.entries import MARK
 from gems_dropout.fusion.installing import asked_settings, fuse_modules, is_ruled_out
 from gems_dropout.fusion.records import Record, records
@@ -22,6 +23,16 @@ from gems_dropout.runtime.private.torch_private import CHILDREN
 
 def _only_holds(module: torch.nn.Module) -> bool:
     return type(module).forward is torch.nn.Module.forward
+
+
+def _is_compilers_turn() -> bool:
+    """A compiler makes modules of its own."""
+    return torch.compiler.is_compiling() or is_capturing()
+
+
+def _is_a_compilers(module: torch.nn.Module) -> bool:
+    """A compiler's graph takes the parameters as its inputs."""
+    return isinstance(module, torch.fx.GraphModule) and not [*module.parameters()]
 
 
 def _is_in_a_forward() -> bool:
@@ -59,11 +70,11 @@ class AutomaticFusion:
             self._note(module)
 
         def note_owner(module: torch.nn.Module, name: str, parameter: object) -> None:
-            if not torch.compiler.is_compiling() and id(module) not in self._names and not _only_holds(module):
+            if not _is_compilers_turn() and id(module) not in self._names and not _only_holds(module):
                 self._note(module)
 
         def note_parent(module: torch.nn.Module, name: str, child: object) -> None:
-            if not torch.compiler.is_compiling() and not self._only_regroups(module, name, child):
+            if not _is_compilers_turn() and not self._only_regroups(module, name, child):
                 self._note(module)
 
         torch.nn.Module.__setstate__ = set_state  # type: ignore[method-assign, assignment]
@@ -81,7 +92,7 @@ class AutomaticFusion:
         return _only_holds(module) or _is_in_a_forward()
 
     def _note(self, module: torch.nn.Module) -> None:
-        if not torch.compiler.is_compiling():
+        if not _is_compilers_turn():
             self._waiting[id(module)] = module
             self._await_call()
 
@@ -91,7 +102,7 @@ class AutomaticFusion:
             return
 
         def stand_in(module: torch.nn.Module, /, *arguments: object, **keywords: object) -> object:
-            if not torch.compiler.is_compiling() and torch.nn.Module.__call__ is stand_in:
+            if not _is_compilers_turn() and torch.nn.Module.__call__ is stand_in:
                 torch.nn.Module.__call__ = call  # type: ignore[method-assign]
                 self._fuse_waiting(module)
             return call(module, *arguments, **keywords)
@@ -103,7 +114,7 @@ class AutomaticFusion:
         if id(called) not in self._names:
             waiting[id(called)] = called
         inner = {id(child) for module in waiting.values() for child in module.children()}
-        for model in [module for key, module in waiting.items() if key not in inner]:
+        for model in [module for key, module in waiting.items() if key not in inner and not _is_a_compilers(module)]:
             try:
                 self._fuse(model, changed=waiting)
             except Exception as error:

@@ -4,13 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from gems_dropout.fusion.entries import MARK
-from gems_dropout.fusion.marks import admit, new_mark
-from gems_dropout.fusion.records import Record
+from gems_dropout.fusion.entries import MARK, forward_of, give_entry
+from gems_dropout.fusion.marks import owner_of, restore_mark
 
 
 def revive(constructor: Callable[..., torch.nn.Module], arguments: tuple) -> torch.nn.Module:
     module = constructor(*arguments)
-    admit(type(module))
-    vars(module)[MARK] = new_mark(type(module), Record())
+    give_entry(forward_of(type(module)))
+    vars(module)[MARK] = restore_mark(*owner_of(type(module)), name="", settings={})
     return module

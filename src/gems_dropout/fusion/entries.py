@@ -1,63 +1,72 @@
-"""How a call gets from a method to its twin: the method's code gains a first statement, which asks the module's mark.
+"""How a call of a fused module reaches its mark: its class's `forward` gets new code, which holds the old.
 
-The class keeps its functions, and they keep their closures, decorators and source. Unmarked modules skip the statement.
+The class keeps its functions, and they keep their closures, decorators and source. No source is needed.
 """
 
-import ast
-import functools
+import inspect
 import types
-import uuid
 from typing import Any
 
-from gems_dropout.fusion.reading import source
-from gems_dropout.fusion.reading.lowering import PREFIX
 from gems_dropout.runtime.locks import fork_safe_lock
 
 MARK = "_gems_dropout"  # the key in a fused module's `__dict__`
-REST = f"{PREFIX}rest"  # the keyword by which an ending gets the rest of its pattern
 
+_ENTRY = (
+    "lambda {cells}: lambda {parameters}: ran[0] "
+    f"if {MARK!r} in getattr(a0, '__dict__', ()) and a0.{MARK} "
+    f"and (ran := a0.{MARK}.enter(({{positional}}), {{named}})) "
+    "else (lambda: ({cells}))({positional} **{named})"
+)
 _lock = fork_safe_lock()
 
 
-def _passed_on(parameters: ast.arguments) -> list[str]:
-    passed = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
-    passed += [f"*{each.arg}" for each in [parameters.vararg] if each]
-    passed += [f"{each.arg}={each.arg}" for each in parameters.kwonlyargs]
-    return passed + [f"**{each.arg}" for each in [parameters.kwarg] if each]
+def owner_of_forward(kind: type) -> type:
+    return next(each for each in kind.__mro__ if "forward" in vars(each))
 
 
-@functools.lru_cache(maxsize=source.MAX_FUNCTIONS)
-def _code_with_entry(definition: source.Definition) -> types.CodeType:
-    """`PREFIX` stands in for the token."""
-    tree, module = source.tree_of(definition), definition.code.co_varnames[0]
-    is_marked = f"{MARK!r} in getattr({module}, '__dict__', ()) and {module}.{MARK}"
-    tree.body[:0] = source.statements_at(
-        (tree.args.posonlyargs + tree.args.args)[0],
-        f"if {is_marked} and ({PREFIX}twin := {module}.{MARK}.twin({module}, {PREFIX!r})):\n"
-        f"    return {PREFIX}twin({', '.join(_passed_on(tree.args))})",
+def forward_of(kind: type) -> Any:
+    """Without its decorators."""
+    forward = vars(owner_of_forward(kind))["forward"]
+    return forward if isinstance(forward, staticmethod | classmethod) else inspect.unwrap(forward)
+
+
+def can_have_entry(function: object) -> bool:
+    return type(function) is types.FunctionType and function.__code__.co_argcount > 0
+
+
+def has_entry(function: Any) -> bool:
+    return can_have_entry(function) and function.__code__.co_names == ("getattr", MARK, "enter")
+
+
+def _inner(code: types.CodeType) -> types.CodeType:
+    return next(each for each in code.co_consts if isinstance(each, types.CodeType))
+
+
+def _with_entry(own: types.CodeType) -> types.CodeType:
+    """It is compiled under plain names, which then give way to the function's own."""
+    has_rest, has_named = (bool(own.co_flags & flag) for flag in (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS))
+    count = own.co_argcount + own.co_kwonlyargcount
+    names = [f"a{at}" for at in range(count + has_rest + has_named)]
+    positional, by_name = names[: own.co_argcount], names[own.co_argcount : count]
+    rest, named = [f"*{names[count]}"] if has_rest else [], [f"**{names[-1]}"] if has_named else []
+    parameters = [*positional, *(rest or ["*"] * bool(by_name)), *by_name, *named]
+    items = [f"{key!r}: {name}" for key, name in zip(own.co_varnames[own.co_argcount :], by_name, strict=False)]
+    text = _ENTRY.format(
+        cells="".join(f"c{at:04}, " for at in range(len(own.co_freevars))),
+        parameters=", ".join(parameters),
+        positional="".join(f"{each}, " for each in positional + rest),
+        named="{" + ", ".join(items + named) + "}",
     )
-    return source.compiled(definition, tree)
+    entry = _inner(_inner(compile(text, own.co_filename, "eval")))
+    same = ("co_name", "co_qualname", "co_firstlineno", "co_posonlyargcount", "co_freevars")
+    return entry.replace(
+        co_consts=tuple(own if each is _inner(entry) else each for each in entry.co_consts),
+        co_varnames=(*own.co_varnames[: len(names)], "_gems_dropout_ran"),
+        **{name: getattr(own, name) for name in same if hasattr(own, name)},
+    )
 
 
-def token_of(function: types.FunctionType) -> str | None:
-    """It names the function's present code among a mark's twins. None if that has no entry."""
-    code = getattr(function, "__code__", None)
-    if code is None or code not in source.originals:
-        return None
-    return next(each for each in code.co_consts if type(each) is str and each.startswith(PREFIX))
-
-
-def give_entry(function: types.FunctionType) -> str:
-    """Gives the token. Functions of one code may differ in their closures, so each gets its own."""
+def give_entry(function: Any) -> None:
     with _lock:
-        if not (token := token_of(function)):
-            definition, token = source.Definition.of(function), PREFIX + uuid.uuid4().hex
-            code = _code_with_entry(definition)
-            code = code.replace(co_consts=tuple(token if each == PREFIX else each for each in code.co_consts))
-            source.originals[code], function.__code__ = definition.code, code
-        return token
-
-
-def as_written(function: Any) -> Any:
-    """A copy without the entry."""
-    return source.function_like(function, source.Definition.of(function).code, {})
+        if can_have_entry(function) and not has_entry(function):
+            function.__code__ = _with_entry(function.__code__)

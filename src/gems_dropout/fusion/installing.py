@@ -8,13 +8,11 @@ from typing import TypeVar
 import torch
 
 from gems_dropout.fusion import excluding
-from gems_dropout.fusion.analysis import analyse, own_children
-from gems_dropout.fusion.entries import MARK
-from gems_dropout.fusion.fusions import Fusion
-from gems_dropout.fusion.guards.callees import is_step, step_of
+from gems_dropout.fusion.capture.cache import Cache
+from gems_dropout.fusion.capture.choosing import Survey, expected_droppings, survey
+from gems_dropout.fusion.entries import MARK, can_have_entry, forward_of, give_entry
 from gems_dropout.fusion.lifetimes import keep_by_id
-from gems_dropout.fusion.likeness import likenesses
-from gems_dropout.fusion.marks import mark_of, new_mark
+from gems_dropout.fusion.marks import Mark, mark_of, owner_of
 from gems_dropout.fusion.records import Record, records
 from gems_dropout.fusion.settings import Settings
 from gems_dropout.runtime import language
@@ -24,7 +22,8 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 NOT_FUSED = "fuse() has not been called on it"
 EXCLUDED = "it is excluded"
-CHILD_EXCLUDED = "a child that a kernel might stand in for is excluded"
+CHILD_EXCLUDED = "a module inside it is excluded"
+BY_BLOCKS = "its blocks are captured one by one, and it runs as it is written"
 
 
 def check_model(model: object) -> None:
@@ -42,22 +41,16 @@ def _excluded(model: torch.nn.Module, exclude: Iterable[str]) -> set[torch.nn.Mo
     return excluded
 
 
-def _objection(module: torch.nn.Module, excluded: Collection[torch.nn.Module]) -> str | None:
+def why_not_captured(module: torch.nn.Module, found: Survey, excluded: Collection[torch.nn.Module] = ()) -> str | None:
     if module in excluded:
         return EXCLUDED
-    children = [each for _, each in own_children(module) if each in excluded] if excluded else []
-    return CHILD_EXCLUDED if any(is_step(step_of(each)) for each in children) else None
-
-
-def _install(module: torch.nn.Module, name: str, fusion: Fusion, settings: Settings, *, is_automatic: bool) -> None:
-    """A module that is fused again goes on counting."""
-    mark, record = vars(module).pop(MARK, None), records.get(id(module))
-    if record or fusion.needs_mark or fusion.reason or fusion.droppings:
-        record = record or keep_by_id(records, module, dataclasses.replace(mark.record) if mark else Record())
-        record.name, record.settings, record.is_joined, record.is_automatic = name, settings, False, is_automatic
-        fusion.enter_into(record)
-        if fusion.needs_mark:
-            vars(module)[MARK] = new_mark(type(module), record).fill(module, fusion)
+    if found.is_captured_by_blocks:
+        return BY_BLOCKS
+    if excluded and any(each in excluded for each in module.modules()):
+        return CHILD_EXCLUDED
+    forward = forward_of(type(module))
+    has_own_forward = can_have_entry(forward) and forward is not torch.nn.Module.forward
+    return language.absence or (None if has_own_forward else "its forward is no method in Python")
 
 
 def fuse_modules(
@@ -67,15 +60,23 @@ def fuse_modules(
     *,
     is_automatic: bool = False,
 ) -> None:
-    """These alone, and not their children. Whatever may fail comes before the first change."""
-    numbers = likenesses([*named.values()])
-    alike = dict(zip(numbers, named.values(), strict=True))
-    fusions = {number: analyse(module, settings) for number, module in alike.items()}
-    for number, (name, module) in reversed([*zip(numbers, named.items(), strict=True)]):  # Parents look for marks.
-        fusion = fusions[number]
-        reason = fusion.needs_mark and (language.absence or _objection(module, excluded))
-        fusion = Fusion(reason=reason, droppings=fusion.droppings) if reason else fusion
-        _install(module, name, fusion, settings, is_automatic=is_automatic)
+    """These alone, and not their children. One that is fused again goes on counting."""
+    surveys, cache = dict[torch.nn.Module, Survey](), Cache()
+    chosen = {name: each for name, each in named.items() if survey(each, surveys).may_drop or surveys[each].expected}
+    reasons = {each: why_not_captured(each, surveys[each], excluded) for each in chosen.values()}
+    # Whatever may fail has come before the first change.
+    marks = {each: vars(each).pop(MARK, None) for each in named.values()}
+    for name, module in chosen.items():
+        mark, found = marks[module], surveys[module]
+        record = records.get(id(module)) or keep_by_id(
+            records, module, dataclasses.replace(mark.record) if mark else Record()
+        )
+        record.name, record.settings, record.is_automatic = name, settings, is_automatic
+        record.expected, record.droppings, record.reason = found.expected, None, reasons[module]
+        record.fallback = record.parents_reason = None
+        if found.may_drop and not record.reason:
+            give_entry(forward_of(type(module)))
+            vars(module)[MARK] = Mark(record, owner_of(type(module)), cache)
 
 
 def asked_settings(module: torch.nn.Module) -> Settings | None:
@@ -112,8 +113,9 @@ def unfuse(model: Model) -> Model:
     check_model(model)
     for module in model.modules():
         if vars(module).pop(MARK, None) or id(module) in records:
-            droppings = records[id(module)].droppings if id(module) in records else ()
-            keep_by_id(records, module, Record(reason=NOT_FUSED, droppings=droppings))  # The counts start again.
+            keep_by_id(
+                records, module, Record(reason=NOT_FUSED, expected=expected_droppings(module))
+            )  # The counts start again.
     return model
 
 

@@ -1,101 +1,176 @@
-"""The one thing that a fused module has and an unfused one lacks: a mark in its `__dict__`, which holds its twins."""
+"""The one thing that a fused module has and an unfused one lacks: a mark in its `__dict__`, which takes its calls."""
 
 import collections
-import contextlib
 import dataclasses
 import itertools
 import sys
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
-from gems_dropout.fusion.analysis import analyse, forward_of, owner_of_forward
-from gems_dropout.fusion.droppings import Keys
-from gems_dropout.fusion.entries import MARK, as_written, give_entry, token_of
-from gems_dropout.fusion.fusions import Fusion
-from gems_dropout.fusion.guards.crossings import Known
-from gems_dropout.fusion.guards.journals import is_recomputing_fused_calls
+from gems_dropout.fusion.capture import peft_lora
+from gems_dropout.fusion.capture.cache import Alike, Cache, has_served_tensor
+from gems_dropout.fusion.capture.graphs import Call, CapturedGraph, Outline
+from gems_dropout.fusion.capture.guards import is_watched, obstacle_in_the_process
+from gems_dropout.fusion.capture.journals import Journal
+from gems_dropout.fusion.entries import MARK, forward_of, give_entry, has_entry, owner_of_forward
+from gems_dropout.fusion.lifetimes import keep_by_id
 from gems_dropout.fusion.pausing import pauses
-from gems_dropout.fusion.reading.source import Unreadable
-from gems_dropout.fusion.records import Record
+from gems_dropout.fusion.records import Record, Route, records
 from gems_dropout.fusion.settings import Settings
-from gems_dropout.runtime.private.torch_private import run_while_tracing
+from gems_dropout.runtime.checkpoints import checkpoints_note, in_checkpoint
+from gems_dropout.runtime.private import torch_private
+from gems_dropout.runtime.private.torch_private import hidden_from_dynamo, run_while_tracing, saved_tensor_hooks
+from gems_dropout.runtime.targets import target
+
+Owner = tuple[str, str]  # the module and the name of the class that defines `forward`
 
 _clock = itertools.count()
-_last_compiled: dict[str, int] = {}  # by a method's token, when a compiler last traced it for a fused module
+_last_compiled: dict[Owner, int] = {}  # when a compiler last traced a fused module's `forward`
 
 
 @run_while_tracing
-def _note_compiled(token: str) -> None:
-    _last_compiled[token] = next(_clock)
-
-
-def children_at(module: torch.nn.Module, keys: Keys) -> list[torch.nn.Module]:
-    found = [module]
-    for key in keys:
-        found = [child for each in found for name, child in each.named_children() if key in (name, None)]
-    return found
+def _note_compiled(*owner: str) -> None:
+    _last_compiled[owner] = next(_clock)  # type: ignore[index]
 
 
 class Mark:
-    """It does not lead to its module, so a replica or a shallow copy can share it. Other copies get an unread one."""
+    """It does not lead to its module, so a replica or a shallow copy can share it. Other copies get a new one."""
 
-    def __init__(self, record: Record, owner: tuple[str, str]) -> None:
-        """`owner` is the module and the name of the class that defines `forward`."""
-        self.record, self._owner, self._made_at = record, owner, next(_clock)
-        self._twins: dict[str, Callable[..., object]] | None = None  # by token
-        self._forwards_token: str | None = None
-        self._ending: tuple[Known, Callable[..., object]] | None = None
+    def __init__(self, record: Record, owner: Owner, cache: Cache) -> None:
+        self.record, self._owner, self._cache, self._made_at = record, owner, cache, next(_clock)
+        self.graph: CapturedGraph | None = None  # that ran last
+        self._function: Any = None
+        self._alike = Alike()
+        self._watched: tuple[Callable[[], Any], str] = (lambda: None), ""  # the module that last stood in the way
+        self._tallies: dict[CapturedGraph, list[tuple[Record, Outline, bool]]] = {}
+        cache.population[owner] += 1
 
-    def fill(self, module: torch.nn.Module, fusion: Fusion) -> "Mark":
-        record, forward = self.record, forward_of(type(module))
-        twins = {give_entry(function): make_twin(record) for function, make_twin in fusion.twins.items()}
-        if twins:
-            self._forwards_token = token = give_entry(forward)
-            twins[token] = record.counting(twins.get(token) or as_written(forward))
-        if ending := fusion.ending:
-            twin = ending.make_twin(record)
-            self._ending = Known(ending.function), record.counting(twin) if twins else twin
-        for mark in [mark_of(child) for keys in fusion.joined for child in children_at(module, keys)]:
-            if mark:
-                mark.record.is_joined = True
-        self._twins = twins
-        return self
-
-    def read(self, module: torch.nn.Module) -> "Mark":
-        if self._twins is None:
-            fusion = analyse(module, self.record.settings)
-            fusion.enter_into(self.record)
-            self.fill(module, fusion)
-        return self
-
-    def is_current(self, module: torch.nn.Module) -> bool:
-        return not self._twins or token_of(forward_of(type(module))) == self._forwards_token
-
-    def twin(self, module: torch.nn.Module, token: str) -> Callable[..., object] | None:
-        """What is to run in place of the method with that token, if anything."""
+    def enter(self, arguments: tuple, keywords: dict) -> tuple[object] | None:
+        """The result of the `forward` that calls this, or None if that is to run its own code."""
         if is_compiling():
-            return _note_compiled(token)
-        if pauses and not is_recomputing_fused_calls():
-            return None
-        if (twins := self._twins) is None:
-            return self.read(module).twin(module, token)
-        if module.__dict__["training"]:
-            return twins.get(token)
-        if token == self._forwards_token:
-            self.record.eval_calls += 1
-        return None
+            return _note_compiled(*self._owner)
+        return self._enter(arguments, keywords)
 
-    def ending(self, module: torch.nn.Module) -> Callable[..., object] | None:
-        """What a parent may call in place of the module."""
-        ending = (self if self._twins is not None else self.read(module))._ending
-        return ending[1] if ending and ending[0].is_still(type(module).forward) else None
+    @hidden_from_dynamo
+    def _enter(self, arguments: tuple, keywords: dict) -> tuple[object] | None:
+        module, code = arguments[0], sys._getframe(2).f_code
+        if self._function is None or self._function.__code__ is not code:
+            if getattr(function := forward_of(type(module)), "__code__", None) is not code:
+                return None  # It is a base class's.
+            self._function = function
+        if not module.__dict__["training"]:
+            self.record.eval_calls += 1
+            return None
+        call = Call(self._function, arguments, keywords)
+        if self._owner in peft_lora.OWNERS and self._as_in_forward(module, call, peft_lora.hides_its_base):
+            call = peft_lora.after_its_base(call)
+            return self._run(module, call) or (call.function(*call.arguments),)
+        return self._run(module, call)
+
+    def _as_in_forward(self, module: torch.nn.Module, call: Call, decide: Callable[[Call], Any]) -> Any:
+        """`decide(call)`, or in a checkpoint's recomputation what that gave in its forward."""
+        journal, is_recomputing = checkpoints_note(Journal) if saved_tensor_hooks() else (None, False)
+        if is_recomputing:
+            return journal and journal.recall(module)
+        way = None if pauses else decide(call)
+        if journal:
+            journal.note(module, self, way)
+        return way
+
+    def _run(self, module: torch.nn.Module, call: Call) -> tuple[object] | None:
+        graph = self._as_in_forward(module, call, self._graph_for)
+        if type(graph) is not CapturedGraph:
+            self._note_own_code(module, graph)
+            return None
+        graph.take_declines()
+        if torch_private.is_plain_thread():
+            result = graph.result_of(call)
+        else:  # A mode has come since the checkpoint's forward.
+            with torch_private.dispatch_modes_removed():
+                result = graph.result_of(call)
+        if result is None:
+            self._note_own_code(module, "its graph raised an error")
+        else:
+            self._count(module, graph)
+        return result
+
+    def _graph_for(self, call: Call) -> CapturedGraph | str:
+        """Or why there is none."""
+        if reason := obstacle_in_the_process():
+            return reason
+        given, graph = {"function": call.function, "arguments": call.arguments, "keywords": call.keywords}, self.graph
+        found = graph if graph and graph.holds(given) else self._alike.graph_for(given) or self._new_graph(call)
+        if isinstance(found, str):
+            return found
+        if found.has_side_effects and in_checkpoint():  # A recomputation ends before they would be replayed.
+            return "it changes Python objects within a checkpoint"
+        return found.failure or found
+
+    def _new_graph(self, call: Call) -> CapturedGraph | str:
+        module, (watched, name) = call.arguments[0], self._watched
+        if reason := self._alike.refusal_of(call, self):
+            return reason
+        if not has_served_tensor(call):
+            return f"it has no {target.device_type} tensor"
+        if watched() is None or not is_watched(watched()):
+            name, child = next(
+                ((name, each) for name, each in module.named_modules() if name and is_watched(each)), ("", None)
+            )
+            self._watched = (lambda: None) if child is None else weakref.ref(child), name
+        if name:
+            return f"its child {name} is hooked or compiled"
+        settings = self.record.settings
+        self._alike = alike = self._cache.alike(module, settings)
+        return alike.refusal_of(call, self) or self._cache.capture(
+            call, alike, self, owner=self._owner, settings=settings
+        )
+
+    def _note_own_code(self, module: torch.nn.Module, reason: str | None) -> None:
+        """There is no reason during a pause, which is not counted."""
+        if not reason:
+            return
+        record = self.record
+        if reason != record.reason:
+            for each in filter(None, map(mark_of, module.modules())):
+                each.record.parents_reason = each.record.parents_reason if each is self else reason
+        record.reason = reason
+        record.unfused_calls += 1
+
+    def _count(self, module: torch.nn.Module, graph: CapturedGraph) -> None:
+        self.graph, declines = graph, graph.take_declines()
+        if (tallies := self._tallies.get(graph)) is None:
+            tallies = self._tallies[graph] = []
+            for name, outline in graph.outlines.items():
+                record = record_of(module.get_submodule(name), self.record.settings)
+                record.droppings, record.reason = record.droppings or (), None
+                if outline.droppings or not name:
+                    tallies.append((record, outline, any(each.pattern for each in outline.droppings)))
+        for record, outline, is_fused in tallies:
+            record.droppings, record.reason = outline.after(declines) if declines else outline.droppings, None
+            for missed in (
+                [each for each in record.droppings if each.pattern and each.route is not Route.FUSED]
+                if declines
+                else ()
+            ):
+                record.fallback, is_fused = missed, False
+            record.fused_calls += is_fused
+            record.unfused_calls += not is_fused
 
     @property
     def was_compiled(self) -> bool:
         """Since it was made, for its module or another fused one of that class."""
-        return _last_compiled.get(self._forwards_token or "", -1) > self._made_at
+        return _last_compiled.get(self._owner, -1) > self._made_at
+
+    def twin(self, module: torch.nn.Module, token: str) -> object:
+        """A class that format 3 stored by value has an older entry in its code, which calls this."""
+        if is_compiling() or has_entry(function := forward_of(type(module))):
+            return None
+        give_entry(function)
+        return function if sys._getframe(1).f_code.co_name == function.__code__.co_name else None
 
     def __reduce__(self) -> tuple:
         if self.record.is_automatic:  # The program never asked for this package, so its pickle must not need it.
@@ -103,29 +178,34 @@ class Mark:
         return restore_mark, (*self._owner, self.record.name, dataclasses.asdict(self.record.settings))
 
 
-def new_mark(kind: type, record: Record) -> Mark:
+def owner_of(kind: type) -> Owner:
     owner = owner_of_forward(kind)
-    return Mark(record, (owner.__module__, owner.__qualname__))
+    return owner.__module__, owner.__qualname__
 
 
 def mark_of(module: torch.nn.Module) -> Mark | None:
     return vars(module).get(MARK) or None
 
 
-def admit(kind: object) -> None:
-    """Makes the class's `forward` ask for a mark, as it may not do yet in the process that loads one."""
-    if isinstance(kind, type) and issubclass(kind, torch.nn.Module):
-        with contextlib.suppress(Unreadable):  # The report will say so.
-            give_entry(forward_of(kind))
+def record_of(module: torch.nn.Module, settings: Settings) -> Record:
+    mark = mark_of(module)
+    return mark.record if mark else records.get(id(module)) or keep_by_id(records, module, Record(settings=settings))
+
+
+_cache_of_restored: Callable[[], Cache | None] = lambda: None  # noqa: E731
 
 
 def restore_mark(module_name: str, class_name: str, name: str, settings: dict[str, bool]) -> Mark:
     """Pickles name this function, so its name, its module and its arguments stay. It imports nothing that they name."""
+    global _cache_of_restored
     found: object = sys.modules.get(module_name)
     for part in class_name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    admit(found)
-    return Mark(Record(name, Settings(**settings)), (module_name, class_name))
+    if isinstance(found, type) and issubclass(found, torch.nn.Module):
+        give_entry(forward_of(found))
+    if not ((cache := _cache_of_restored()) and cache.is_unused):  # One model's marks come before any of them runs.
+        _cache_of_restored = weakref.ref(cache := Cache())
+    return Mark(Record(name, Settings(**settings)), (module_name, class_name), cache)
 
 
 torch.serialization.add_safe_globals([restore_mark])

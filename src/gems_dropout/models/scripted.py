@@ -59,8 +59,8 @@ class DroppingMethod:
                 node.replaceInput(flag, true)
             elif node.kind() == "prim::GetAttr" and node.s("name") == "training":
                 role = role_of_name(str(node.input().type()).rpartition(".")[2])
-                if means_dropout(role, _purpose(node.output())):
-                    self.drops |= role is Role.DROPS and _purpose(node.output()) is not Purpose.DROPOUT
+                if means_dropout(role, purpose := _purpose(node.output())):
+                    self.drops |= role is Role.DROPS and purpose is not Purpose.DROPOUT
                     node.output().replaceAllUsesWith(true)
         self.function = torch_private.function_from_graph(method.name, graph)
 

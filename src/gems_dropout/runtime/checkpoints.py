@@ -1,6 +1,12 @@
-"""Tells the saved-tensor hooks of non-reentrant checkpointing from all others."""
+"""Tells the saved-tensor hooks of non-reentrant checkpointing from all others, and keeps notes on a checkpoint."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from gems_dropout.runtime.private import torch_private
+
+Note = TypeVar("Note", bound=Callable[[], contextlib.AbstractContextManager])
 
 # The only hooks that these modules define are those of a checkpoint and of its recomputation. Megatron's own
 # checkpoint is reentrant, and sets none.
@@ -23,3 +29,26 @@ def in_checkpoint() -> bool:
     if not hasattr(function, "__code__"):
         return False
     return function.__module__ in _MODULES or function.__qualname__.partition(".")[0] in _CLASSES
+
+
+def _within(note: Callable[[], contextlib.AbstractContextManager], recompute: Callable[..., object]) -> Any:
+    def recompute_within(*arguments: object) -> object:
+        with note():
+            return recompute(*arguments)
+
+    return recompute_within
+
+
+def checkpoints_note(kind: Callable[[], Note]) -> tuple[Note | None, bool]:
+    """That of the innermost of PyTorch's own checkpoints, and whether this is its recomputation.
+
+    The forward pass makes the note when it first asks, and each recomputation runs within `note()`.
+    """
+    frame, is_recomputing = torch_private.checkpoint_frame()
+    if frame is None:
+        return None, False
+    notes = vars(frame).setdefault("gems_dropout_notes", {})
+    if kind not in notes and not is_recomputing:
+        notes[kind] = kind()
+        frame.recompute_fn = _within(notes[kind], frame.recompute_fn)
+    return notes.get(kind), is_recomputing

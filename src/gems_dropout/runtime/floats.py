@@ -30,6 +30,10 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
+def copy_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.to(dtype, copy=True)
+
+
 def autocast_type(input: torch.Tensor, kind: str = target.device_type) -> torch.dtype | None:
     """The dtype to which autocast would cast this input of a matrix product now, on that `kind` of device."""
     is_cast = kind != "meta" and torch.is_autocast_enabled(kind) and input.dtype != torch.float64

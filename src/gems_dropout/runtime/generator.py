@@ -4,6 +4,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -67,13 +68,29 @@ def stocks_generator(device: torch.device) -> torch.Generator:
     return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
 
 
+def position(device: torch.device) -> tuple | None:
+    """What `rewind` takes. None while a CUDA graph is being captured, when it is not known."""
+    if device.type == "cpu":
+        return torch.default_generator.get_state(), [each.offset for each in getattr(target, "emulated", ())]
+    return None if device.type != "cuda" or target.is_capturing(device) else (stocks_generator(device).get_offset(),)
+
+
+def rewind(device: torch.device, to: Any) -> None:
+    if device.type != "cpu":
+        stocks_generator(device).set_offset(*to)
+        return
+    torch.default_generator.set_state(to[0])
+    for emulated, offset in zip(getattr(target, "emulated", ()), to[1], strict=False):
+        emulated.offset = offset
+
+
 @contextlib.contextmanager
 def rewound_on_error(device: torch.device) -> Iterator[None]:
     """Undo whatever the block drew from the device's generator if the block raises."""
-    generator = stocks_generator(device)
-    state = generator.get_state()
+    before = position(device)
     try:
         yield
     except Exception:
-        generator.set_state(state)
+        if before:
+            rewind(device, before)
         raise

@@ -82,6 +82,11 @@ class Unsigned(int):
     """A kernel argument of type uint64. A plain int is an index, and an int32 wherever it fits."""
 
 
+def as_int64(word: int) -> int:
+    """The number with the same 64 bits that a tensor can hold."""
+    return (word + 2**63) % 2**64 - 2**63
+
+
 class Launch(NamedTuple):
     """`arguments` holds `TensorSpec`s, `Drawn`s, numbers, `constant`s, None, and tuples of those."""
 

@@ -13,6 +13,14 @@ from gems_dropout.stock.recomputation import will_be_served_alike
 from gems_dropout.stock.table import AtenOp, Family
 
 
+def check_recomputation(draft: Draft) -> None:
+    """Under the interpreter stock's masks are others, so a checkpoint must be served in both passes or in none."""
+    if not target.has_stock and in_checkpoint():
+        draft.is_lasting = False
+        if not will_be_served_alike():
+            raise Declined(reasons.CHECKPOINT, is_lasting=False)
+
+
 def cleared_revision(op: AtenOp, draft: Draft, input: TensorSpec) -> Revision:
     """That of the running PyTorch, unless the call is declined."""
     if not input.numel:
@@ -22,8 +30,6 @@ def cleared_revision(op: AtenOp, draft: Draft, input: TensorSpec) -> Revision:
     check_circumstances(draft)
     kind = Kind(op, draft.device, input.dtype, vector_width(input) if op.has_widths else 1)
     revision = selfcheck.revision_of(kind, may_probe=not draft.is_captured)
-    if not target.has_stock and op.family is not Family.READS_MASK and in_checkpoint():
-        draft.is_lasting = False
-        if not will_be_served_alike():
-            raise Declined(reasons.CHECKPOINT, is_lasting=False)
+    if op.family is not Family.READS_MASK:
+        check_recomputation(draft)
     return revision

@@ -65,7 +65,7 @@ class NextDraw:
     def __init__(self, device: torch.device, recipe: Recipe, dtype: torch.dtype, p: float, batch: int) -> None:
         self._device, self._recipe, self._dtype, self._p, self._batch = device, recipe, dtype, p, batch
         self._generator = generator.stocks_generator(device)
-        self._start, self._is_made = self._position(), False
+        self._start = self._position()
 
     def _position(self) -> Any:
         source = self._generator
@@ -76,9 +76,6 @@ class NextDraw:
     def _numbers(self, source: torch.Generator | None = None) -> torch.Tensor:
         empty = torch.empty(self._recipe.count(self._batch), dtype=self._dtype, device=self._device)
         return self._recipe.drawn(empty, self._p, source)
-
-    def from_here(self) -> "NextDraw":
-        return NextDraw(self._device, self._recipe, self._dtype, self._p, self._batch)
 
     def kept(self) -> np.ndarray:
         """For each sample. The generator stays where it is."""
@@ -92,19 +89,9 @@ class NextDraw:
         return kept if recipe.is_per_sample else kept.repeat(self._batch)
 
     def make(self) -> bool:
-        """Moves the generator as the library would. False if something else has drawn in the meantime."""
+        """Moves the generator as the library would. False if another thread has drawn in the meantime."""
         if target.has_stock and not generator.may_collide(self._device):
-            self._is_made = generator.reserve(self._device, _ADVANCE) == self._start
-        else:
-            self._is_made = self._position() == self._start
-            self._numbers()
-        return self._is_made
-
-    def take_back(self) -> None:
-        """Undoes all draws since it was foreseen, unless some may be another thread's, which would come again."""
-        if not target.has_stock:
-            self._generator.set_state(torch.frombuffer(bytearray(self._start), dtype=torch.uint8))
-            return
-        seed, offset = self._start
-        if (self._is_made and self._position() == (seed, offset + _ADVANCE)) or not generator.has_other_threads():
-            self._generator.manual_seed(seed).set_offset(offset)
+            return generator.reserve(self._device, _ADVANCE) == self._start
+        is_as_foreseen = self._position() == self._start
+        self._numbers()
+        return is_as_foreseen

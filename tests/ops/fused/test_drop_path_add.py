@@ -6,12 +6,10 @@ import pytest
 import torch
 
 from gems_dropout.fusion.patterns.drop_path import joined
-from gems_dropout.fusion.steps import AddStep, DropPathStep
 from gems_dropout.runtime.declining import Declined
 from helpers import DEVICE, arrangements, assert_same, leaf, rng_state, values
 
 pytestmark = pytest.mark.drop_path_add
-DROP = DropPathStep(0.5, True, "bernoulli")
 
 
 def places(*numbers):
@@ -23,8 +21,9 @@ def by_formula(input, scale, residual):
     return residual + (input if scale is None else input * scale) * noise * 2
 
 
-def fused(input, scale, residual):
-    return joined(input, scale, DROP, AddStep(residual, True))
+def fused(input, scale, residual, slots=None, samples=None):
+    settings = {"recipe": "bernoulli", "is_residual_first": True, "inplace": False}
+    return joined(0.5, input=input, scale=scale, residual=residual, slots=slots, samples=samples, **settings)
 
 
 def outcome(function, *tensors, is_twice=False):
@@ -68,7 +67,7 @@ def test_channels_last_with_each_gradient(launches, needs, is_twice):
 @pytest.mark.parametrize("has_scale", [False, True])
 def test_an_input_with_some_samples_goes_to_their_places(has_scale, is_twice):
     def of_subset(input, scale, residual):
-        return joined(input, scale, DROP, AddStep(residual), slots=places(-1, 1, -1, -1, 0), samples=places(4, 1, -1))
+        return fused(input, scale, residual, slots=places(-1, 1, -1, -1, 0), samples=places(4, 1, -1))
 
     def expected(input, scale, residual):
         return residual.index_add(0, places(4, 1), 2 * (input * scale if has_scale else input)[:2])
@@ -88,5 +87,5 @@ def test_what_the_kernels_cannot_tile_is_declined_before_anything_is_drawn():
     assert "innermost" in fused(maps, values(8, 1, 1), maps).reason
     assert "innermost" in fused(columns, None, columns).reason
     steps, numbers = values(3, 4, 8).transpose(0, 1), places(0, 1, 2, 3)
-    assert "one after the other" in joined(steps, None, DROP, AddStep(steps), slots=numbers, samples=numbers).reason
+    assert "one after the other" in fused(steps, None, steps, slots=numbers, samples=numbers).reason
     assert torch.equal(rng_state(), before)

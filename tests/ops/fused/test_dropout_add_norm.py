@@ -7,10 +7,8 @@ import torch.nn.functional as F
 import reference
 from accuracy import assert_accurate, results_of
 from contracts import assert_refused
+from fusing import fused_function
 from gems_dropout.functional import dropout_add_norm
-from gems_dropout.fusion.patterns.norm import DROP_PATH_NORM
-from gems_dropout.fusion.patterns.pattern import Around
-from gems_dropout.fusion.steps import AddStep, DropPathStep, NormStep
 from helpers import DEVICE, DTYPES, arrangements, assert_same, saved_by, shapes, values, with_gradient
 
 pytestmark = pytest.mark.dropout_add_norm
@@ -211,12 +209,11 @@ def test_a_mismatch_is_named(options, message):
 @pytest.mark.parametrize("is_twice", [False, True], ids=["kernel", "second derivative"])
 def test_fuse_can_scale_the_inputs_columns(launches, is_trained, is_twice):
     def fused(input, residual, weight, scale):
-        steps = DropPathStep(0.5, True, "bernoulli"), AddStep(residual), NormStep(True, (24,), weight, None, 1e-5)
-        return DROP_PATH_NORM.run(input, Around(watch=None, scale=scale), *steps)
+        return fused_function(plain)(input, residual, weight, scale)
 
     def plain(input, residual, weight, scale):
-        noise = input.new_empty(6, 1, 1).bernoulli_(0.5)
-        return torch.nn.functional.layer_norm(input * scale * noise * 2 + residual, (24,), weight)
+        noise = input.new_empty(6, 1, 1).bernoulli_(0.5).div_(0.5)
+        return torch.nn.functional.layer_norm(input * scale * noise + residual, (24,), weight)
 
     def outcome(function):
         torch.manual_seed(0)

@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fusing
+import gems_dropout
 import reference
 from accuracy import results_of
 from contracts import assert_refused
@@ -417,3 +419,93 @@ def test_the_raw_ops_never_read_out_of_bounds(launches):
         torch.ops.gems_dropout.dropout_attention(q, k, v[:7], None, False, None, *mask)
     torch.ops.gems_dropout.dropout_attention_backward(q, q, k, v, None, False, None, q, values(3), False, *mask)
     assert not KERNELS & set(launches)
+
+
+# The calls that only `fuse` makes
+
+
+class WrittenOut(torch.nn.Module):
+    def __init__(self, steps, shape):
+        super().__init__()
+        (batch, heads, queries, keys), self.steps, self.drop = shape, steps, torch.nn.Dropout(0.2)
+        self.bias = torch.nn.Parameter(torch.randn(heads, queries, keys))
+        self.register_buffer("padding", torch.randn(batch, 1, 1, keys))
+        self.register_buffer("future", torch.ones(queries, keys, dtype=torch.bool).triu(1))
+
+    def forward(self, q, k, v):
+        return self.drop(self.steps(self, q @ k.mT * 0.3).softmax(-1)) @ v
+
+
+STEPS = {
+    "none": lambda m, s: s,
+    "a trained bias and a mask": lambda m, s: s + m.padding + m.bias,
+    "two trained biases": lambda m, s: s + m.bias + m.bias[0],
+    "a bias of the scores' size": lambda m, s: s + m.bias * m.padding,
+    "causal": lambda m, s: s.masked_fill(m.future, -math.inf),
+    "a bias, then causal": lambda m, s: torch.where(~m.future, s + m.bias, -math.inf),
+    "a finite fill": lambda m, s: (s + m.bias).masked_fill(m.future, -2.0),
+    "rows that are wholly filled": lambda m, s: s.masked_fill(m.future.flip(-1) | m.future, -6e4),
+}
+
+
+def written_out(steps, shape, dtype=torch.float32):
+    lengths = shape[2], shape[3], shape[3]
+    inputs = [values(*shape[:2], length, 16, dtype=dtype, seed=seed) for seed, length in enumerate(lengths)]
+    return fusing.seeded(WrittenOut, steps, shape).to(dtype), inputs
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("precision", [torch.float32, torch.float16, "autocast"], ids=str)
+@pytest.mark.parametrize("steps", STEPS)
+def test_written_out_attention_has_stocks_mask_and_at_most_twice_its_error(launches, steps, precision):
+    dtype, autocast = (torch.float32, torch.bfloat16) if precision == "autocast" else (precision, None)
+    model, inputs = written_out(STEPS[steps], (2, 2, 37, 51), dtype)
+    fused = fusing.assert_faithful(
+        model, *inputs, against_fp64=dtype != torch.float32 or bool(autocast), autocast=autocast
+    )
+    assert fusing.patterns_run(fused) == {"attention"} and "dropout_attention_keys_kernel" in launches
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("steps", ["causal", "a finite fill"])
+def test_written_out_attention_over_many_tiles(monkeypatch, steps):
+    monkeypatch.setattr(tilings, "INTERPRETED", tilings.Tiling(32, 32, stages=1))
+    model, inputs = written_out(STEPS[steps], (1, 1, 130, 130))
+    assert fusing.patterns_run(fusing.assert_faithful(model, *inputs)) == {"attention"}
+
+
+@pytest.mark.parametrize("steps", ["a trained bias and a mask", "a finite fill"])
+def test_written_out_attention_has_a_second_derivative(steps):
+    def gradients(model, *inputs):
+        found = torch.autograd.grad(model(*inputs).square().sum(), [*inputs, model.bias], create_graph=True)
+        return [each.contiguous() for each in found]
+
+    model, inputs = written_out(STEPS[steps], (2, 2, 9, 12))
+    assert fusing.patterns_run(fusing.assert_faithful(model, *inputs, call=gradients)) == {"attention"}
+
+
+@pytest.mark.parametrize(
+    ("steps", "dtype"),
+    [
+        (lambda m, s: s.masked_fill(m.future | (m.padding[0, 0] < 9), -math.inf), torch.float32),
+        (lambda m, s: s + torch.full_like(m.padding, -math.inf), torch.float16),
+    ],
+)
+def test_a_written_out_row_of_minus_infinity_gives_nan(steps, dtype):
+    model, inputs = written_out(steps, (1, 1, 3, 4), dtype)
+    assert gems_dropout.fuse(model)(*inputs).isnan().all() and fusing.patterns_run(model) == {"attention"}
+
+
+@pytest.mark.parametrize(("score", "is_nan"), [(0.0, False), (-20.0, True)])
+def test_a_written_out_mask_overflows_in_fp16_as_stocks_does(score, is_nan):
+    model, (q, k, v) = written_out(lambda m, s: s + m.padding, (1, 1, 3, 4), torch.float16)
+    model.padding.fill_(torch.finfo(torch.float16).min)
+    q, k = torch.ones_like(q), torch.full_like(k, score / 16 / 0.3)
+    assert model(q, k, v).isnan().all() == is_nan == gems_dropout.fuse(model)(q, k, v).isnan().any()
+    assert fusing.patterns_run(model) == {"attention"}
+
+
+def test_a_nan_in_a_key_that_is_filled_over_stays_out_of_the_output():
+    model, (q, k, v) = written_out(STEPS["causal"], (1, 1, 3, 4))
+    k[..., 3, 0] = math.nan
+    assert gems_dropout.fuse(model)(q, k, v).isfinite().all() and fusing.patterns_run(model) == {"attention"}

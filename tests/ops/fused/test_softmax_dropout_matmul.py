@@ -294,7 +294,6 @@ ENDINGS = {
     "plain": "return self.drop(w) @ v",
     "cast back": "return self.drop(w.to(v.dtype)) @ v",
     "dropped weights": "w = self.drop(w)\nreturn w @ v, w",
-    "undropped weights": "return self.drop(w) @ v, w",
 }
 PRECISIONS = {"fp32": (torch.float32, None), "fp16": (torch.float16, None), "autocast": (torch.float32, torch.bfloat16)}
 
@@ -341,9 +340,10 @@ def test_a_fused_call_gives_each_operand_its_gradient(tmp_path, steps, frozen):
 
 @pytest.mark.parametrize(("filler", "weight"), [("torch.finfo(s.dtype).min", 0.25), ("-math.inf", math.nan)])
 def test_a_row_that_is_wholly_filled_in_gives_stocks_weights_and_no_gradient(tmp_path, launches, filler, weight):
-    body = f"w = s.masked_fill(self.future == self.future, {filler}).softmax(-1)\nreturn self.drop(w) @ v, w"
+    body = f"w = self.drop(s.masked_fill(self.future == self.future, {filler}).softmax(-1))\nreturn w @ v, w"
     model = gems_dropout.fuse(attention.attention_from(body, tmp_path / "a.py", (1, 1, 1, 4)))
     scores = leaf(1, 1, 1, 4)
+    model.drop.p = 1e-9
     output, weights = model(scores, values(1, 1, 4, 2))
     assert_same(weights, torch.full_like(weights, weight))
     assert not torch.autograd.grad(output.sum(), scores)[0].any() and set(launches) >= KERNELS

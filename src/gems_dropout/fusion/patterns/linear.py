@@ -5,19 +5,24 @@ from typing import Generic
 
 import torch
 
-from gems_dropout.fusion.patterns.pattern import Around, Outcome, Pattern
-from gems_dropout.fusion.saved_inputs import Watch
-from gems_dropout.fusion.steps import DropoutStep, LinearStep, linear
+from gems_dropout.fusion.matching.formulas import Name, Term, cast, dropout, linear, optional, term_of
+from gems_dropout.fusion.matching.matches import Match, Pattern, Replacement
+from gems_dropout.fusion.matching.operations import example
 from gems_dropout.ops.common.structs import Struct, T
 from gems_dropout.ops.fused.dropout_linear import DROPOUT_LINEAR, LinearCall
 from gems_dropout.runtime.declining import Declined
-from gems_dropout.runtime.floats import arithmetic_type, autocast_type, uses_tf32
+from gems_dropout.runtime.floats import arithmetic_type, uses_tf32
 from gems_dropout.runtime.plan import TensorSpec
 from gems_dropout.runtime.targets import target
 from gems_dropout.stock.fused_calls import StandingIn, on_stocks_mask
 from gems_dropout.tiling.strides import preserved_strides
 
+NAME = "dropout, linear"
 MAX_NARROW_OUTPUTS = 128  # A wider Linear gains no more by this than by `enable()`.
+
+
+def formula(input: Name, p: Name, dropped: Name, weight: Name, bias: Name) -> Term:
+    return linear(dropped(dropout(optional(cast, input), p)), weight, bias)
 
 
 @dataclasses.dataclass
@@ -50,43 +55,31 @@ class Projected(Struct, Generic[T]):
         return StandingIn(LinearCall(self.kept, self.weight, self.bias, dtype, self.tf32), dropped)
 
 
-_fused = on_stocks_mask("dropout, linear", DROPOUT_LINEAR, Projected)
+_fused = on_stocks_mask(NAME, DROPOUT_LINEAR, Projected)
 
 
-def drop_into(step: LinearStep, input: torch.Tensor, p: float, watch: Watch, *, dtype: torch.dtype) -> Outcome:
-    """`linear(dropout(input.to(dtype)))`."""
-    autocast = autocast_type(input)
-
-    def run(kept: torch.Tensor) -> Outcome:
-        return _fused(
-            p,
-            input=input,
-            kept=kept,
-            weight=step.weight,
-            bias=step.bias,
-            dropped_dtype=dtype,
-            autocast=autocast,
-            tf32=uses_tf32(autocast or dtype),
-        )
-
-    return watch.saving(input, run) if step.weight.requires_grad else run(input)
+def projected(match: Match) -> dict[str, object]:
+    """The fields of `Projected` that say how it computes."""
+    dtype = example(match.dropped).dtype
+    autocast = None if dtype == torch.float64 else match.autocast
+    return {"dropped_dtype": dtype, "autocast": autocast, "tf32": uses_tf32(autocast or dtype)}
 
 
-def _run(input: torch.Tensor, around: Around, dropout: DropoutStep, step: LinearStep) -> Outcome:
-    return drop_into(step, input, dropout.p, around.watch, dtype=input.dtype)
+def _replacement(match: Match) -> Replacement | None:
+    weight, dtype = example(match.weight), example(match.root).dtype
+    if weight.dim() != 2 or not (
+        0 < weight.shape[0] <= MAX_NARROW_OUTPUTS or match.goes_only_into_a_linear(match.root)
+    ):
+        return None
+    is_weight_saved_by_stock = weight.dtype == dtype and example(match.input).requires_grad
+    operands = {
+        "p": match.p,
+        "input": match.input,
+        "kept": match.kept(match.input, unless=not weight.requires_grad),
+        "weight": match.kept(match.weight, unless=is_weight_saved_by_stock),
+        "bias": match.bias,
+    }
+    return Replacement(_fused, operands | projected(match))
 
 
-def _run_both(input: torch.Tensor, around: Around, dropout: DropoutStep, down: LinearStep, up: LinearStep) -> Outcome:
-    hidden = _run(input, around, dropout, down)
-    return hidden if isinstance(hidden, Declined) else linear(hidden, up.weight, up.bias)
-
-
-def _is_narrow(dropout: DropoutStep, step: LinearStep) -> bool:
-    weight = step.weight
-    is_known = isinstance(weight, torch.Tensor) and not torch.nn.parameter.is_lazy(weight)
-    return is_known and weight.dim() == 2 and 0 < len(weight) <= MAX_NARROW_OUTPUTS
-
-
-LINEAR = Pattern("dropout, linear", (DropoutStep, LinearStep), _run, _is_narrow, lead=None)
-# An adapter of any rank, as the layers for quantised bases write it.
-TWO_LINEARS = Pattern(LINEAR.name, (DropoutStep, LinearStep, LinearStep), _run_both, lead=None)
+PATTERNS = [Pattern(NAME, term_of(formula), _replacement)]

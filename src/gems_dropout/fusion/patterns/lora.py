@@ -1,23 +1,41 @@
-"""`base(input) + up(down(dropout(input))) * scaling`. Reading never finds this; the adapter for peft does."""
+"""`base(input) + up(down(dropout(input))) * scaling`."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
-from gems_dropout.fusion.patterns.linear import Projected
-from gems_dropout.fusion.patterns.pattern import Outcome
-from gems_dropout.fusion.saved_inputs import Watch
-from gems_dropout.fusion.steps import LinearStep
+from gems_dropout.fusion.matching.formulas import NONE, Name, Term, cast, dropout, linear, optional, term_of
+from gems_dropout.fusion.matching.matches import Match, Pattern, Replacement
+from gems_dropout.fusion.matching.operations import example, is_number, is_tensor
+from gems_dropout.fusion.patterns.linear import NAME, Projected, projected
 from gems_dropout.ops.common.structs import T
 from gems_dropout.ops.fused.lora_linear import LORA_LINEAR, LoraCall
 from gems_dropout.ops.fused.lora_linear.formulas import stored_type
+from gems_dropout.runtime import floats
 from gems_dropout.runtime.declining import Declined
-from gems_dropout.runtime.floats import arithmetic_type, autocast_type, uses_tf32
+from gems_dropout.runtime.floats import arithmetic_type
 from gems_dropout.runtime.plan import TensorSpec
 from gems_dropout.stock.fused_calls import StandingIn, on_stocks_mask
+from gems_dropout.tiling.strides import is_dense
 
-_NO_BASE = LinearStep(None)
+
+def formula(base: Term, dropped: Term, down: Name, up: Name, scaling: Name) -> Term:
+    update = linear(linear(Name("dropped")(dropped), down, NONE), up, NONE) * scaling
+    return optional(cast, base + optional(cast, update))
+
+
+def _plain_base(input: Name, weight: Name, bias: Name) -> Term:
+    """It is part of the fused call. Of any other base the result goes in."""
+    return linear(input, weight, bias)
+
+
+def _dropped(input: Name, p: Name) -> Term:
+    return dropout(optional(cast, input), p)
+
+
+def _undropped(input: Name) -> Term:
+    return optional(cast, input)
 
 
 @dataclasses.dataclass
@@ -27,7 +45,6 @@ class _Adapted(Projected[T]):
     base_bias: T | None
     base_result: T | None
     scaling: float
-    copies_input: bool
 
     def as_call(self: "_Adapted[TensorSpec]", device: torch.device) -> StandingIn:
         dtype, dropped = self.checked()
@@ -40,6 +57,8 @@ class _Adapted(Projected[T]):
         ]
         if not up.numel or any(each and each.shape != shape for each, shape in shapes):
             raise Declined("the shapes of its Linears do not go together")
+        if self.base_result and not is_dense(self.base_result.shape, self.base_result.strides, range(len(input.shape))):
+            raise Declined("its base's result is not row-major")  # The sum would follow it.
         others = [each for each in (up, self.base_weight, self.base_bias, self.base_result) if each]
         is_mixed = any(arithmetic_type(each.dtype) != arithmetic_type(dtype) for each in others)
         if is_mixed or not (self.autocast or up.dtype == dtype):
@@ -51,10 +70,9 @@ class _Adapted(Projected[T]):
             weight=self.base_weight,
             bias=self.base_bias,
             addend=self.base_result,
-            scaling=self.scaling,
+            scaling=float(self.scaling),
             dtype=dtype,
             tf32=self.tf32,
-            copies_input=self.copies_input,
         )
         return StandingIn(call, dropped)
 
@@ -62,47 +80,40 @@ class _Adapted(Projected[T]):
 _fused = on_stocks_mask("LoRA", LORA_LINEAR, _Adapted)
 
 
-class Update(NamedTuple):
-    """What an adapter adds to its base's result. p may be 0."""
+def _fits_base(match: Match, stored: torch.dtype) -> bool:
+    root = example(match.root)
+    if match.weight:  # It must multiply the input in the dtype in which the adapter saves that.
+        return root.dtype == stored and bool(match.autocast or example(match.weight).dtype == stored)
+    return is_tensor(match.base) and example(match.base).shape == root.shape
 
-    input: torch.Tensor
-    dropped_dtype: torch.dtype
-    p: float
-    down: torch.Tensor
-    up: torch.Tensor
-    scaling: float
 
-    def takes_in(self, base: LinearStep) -> bool:
-        """Whether the base multiplies the input in the dtype in which the adapter saves it."""
-        if autocast_type(input := self.input):
-            return True
-        dtype = stored_type(input.dtype, self.dropped_dtype)
-        return input.dtype == dtype == base.weight.dtype and (base.bias is None or base.bias.dtype == dtype)
+def _replacement(match: Match) -> Replacement | None:
+    input, down, up, weight = map(example, (match.input, match.down, match.up, match.weight))
+    fields: dict[str, Any] = projected(match)
+    dtype = fields["autocast"] or fields["dropped_dtype"]
+    stored, result_dtype = stored_type(input.dtype, dtype), example(match.root).dtype
+    if not (is_number(match.scaling) and down.dim() == up.dim() == 2 and _fits_base(match, stored)):
+        return None
+    saves_input = stored == input.dtype and (down.requires_grad or (weight is not None and weight.requires_grad))
+    # The op saves its cast of a factor where it makes one, and stock saves a factor for its input's gradient.
+    operands = {
+        "p": match.p or 0.0,
+        "input": match.input,
+        "kept": match.kept(match.input, unless=not saves_input),
+        "weight": match.kept(match.down, unless=down.dtype != dtype or input.requires_grad),
+        "bias": None,
+        "up": match.kept(match.up, unless=up.dtype != dtype or input.requires_grad or down.requires_grad),
+        "base_weight": match.weight,
+        "base_bias": match.bias,
+        "base_result": match.base and match.call(floats.cast, match.base, result_dtype),
+        "scaling": match.scaling,
+    }
+    return Replacement(_fused, operands | fields)
 
-    def added(self, watch: Watch, *, base: LinearStep = _NO_BASE, result: torch.Tensor | None = None) -> Outcome:
-        """To the product of a bare `base`, or to the `result` of another."""
-        input, autocast = self.input, autocast_type(self.input)
-        dtype = autocast or self.dropped_dtype
 
-        def run(kept: torch.Tensor, copies_input: bool = False) -> Outcome:
-            return _fused(
-                self.p,
-                input=input,
-                kept=kept,
-                weight=self.down,
-                bias=None,
-                dropped_dtype=self.dropped_dtype,
-                autocast=autocast,
-                tf32=uses_tf32(dtype),
-                up=self.up,
-                base_weight=base.weight,
-                base_bias=base.bias,
-                base_result=result,
-                scaling=self.scaling,
-                copies_input=copies_input,
-            )
+def _patterns(dropped: Term) -> list[Pattern]:
+    bases = term_of(_plain_base), Name("base")
+    return [Pattern(NAME, term_of(formula, base=base, dropped=dropped), _replacement) for base in bases]
 
-        is_needed = self.down.requires_grad or (base.weight is not None and base.weight.requires_grad)
-        if is_needed and stored_type(input.dtype, dtype) == input.dtype:
-            return watch.saving(input, run, on_a_copy=lambda: run(input, copies_input=True))
-        return run(input)
+
+PATTERNS, PATTERNS_AT_ZERO = _patterns(term_of(_dropped)), _patterns(term_of(_undropped))

@@ -3,33 +3,38 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Generic
+from typing import Any
 
 import torch
 
-from gems_dropout.fusion.patterns.drop_path import scaled
-from gems_dropout.fusion.patterns.pattern import Around, Outcome, Pattern, check_bias
-from gems_dropout.fusion.patterns.residual import sum_strides
-from gems_dropout.fusion.steps import (
-    AddStep,
-    DropoutStep,
-    DropPathStep,
-    DropStep,
-    NormStep,
-    ScaleStep,
-    layer_norm,
-    rms_norm,
-)
-from gems_dropout.ops.common.structs import Struct, T
+from gems_dropout.fusion.matching.formulas import Name, Term, norm, optional, term_of, view
+from gems_dropout.fusion.matching.matches import Match, Pattern, Replacement
+from gems_dropout.fusion.matching.normalise import shape_of
+from gems_dropout.fusion.matching.operations import example
+from gems_dropout.fusion.patterns import drop_path, residual
+from gems_dropout.fusion.patterns.biases import with_and_without_linear
+from gems_dropout.ops.common.structs import T
 from gems_dropout.ops.fused.dropout_add_norm import SCALED_ADD_NORM, NormCall
 from gems_dropout.ops.fused.dropout_add_norm.planners import MAX_ROW
 from gems_dropout.ops.fused.operands import sum_dtype
 from gems_dropout.runtime.declining import Declined
-from gems_dropout.runtime.floats import arithmetic_type, autocast_type
+from gems_dropout.runtime.floats import arithmetic_type
 from gems_dropout.runtime.plan import TensorSpec
 from gems_dropout.stock.fused_calls import StandingIn, on_stocks_mask
 from gems_dropout.stock.sample_masks import SampleDraw
 from gems_dropout.tiling.strides import is_dense
+
+
+def _normalised(total: Term, rows: Name, centred: Name, shape: Name, weight: Name, bias: Name, eps: Name) -> Term:
+    return norm(rows(optional(view, Name("total")(total))), centred, shape, weight, bias, eps)
+
+
+def formula(input: Term) -> Term:
+    return term_of(_normalised, total=term_of(residual.formula, input=input))
+
+
+def with_drop_path() -> Term:
+    return term_of(_normalised, total=term_of(drop_path.formula))
 
 
 @functools.lru_cache(maxsize=256)
@@ -40,23 +45,16 @@ def _stocks_dtype(
     tensors: list = [each and torch.ones(1, dtype=each, device=device) for each in dtypes]
     total, weight, bias = tensors
     try:
-        return (layer_norm(total, (1,), weight, bias) if centred else rms_norm(total, (1,), weight)).dtype
+        return (torch.layer_norm(total, (1,), weight, bias) if centred else torch.rms_norm(total, (1,), weight)).dtype
     except RuntimeError:
         return None
 
 
 @dataclasses.dataclass
-class _Normalised(Struct, Generic[T]):
-    input: T
+class _Normalised(drop_path.Scaled[T]):
     input_bias: T | None
-    scale: T | None
-    recipe: str | None  # None for a dropout
     autocast: torch.dtype | None
-    residual: T
-    is_residual_first: bool
-    inplace: bool
     centred: bool
-    shape: object
     weight: T
     has_own_weight: bool  # Otherwise that is ones.
     bias: T | None
@@ -64,19 +62,11 @@ class _Normalised(Struct, Generic[T]):
     keeps_sum: bool
     is_for_a_linear: bool  # which would cast the result under autocast
 
-    def _check(self: "_Normalised[TensorSpec]", input: TensorSpec) -> None:
-        row = input.shape[-1:]
-        strides = sum_strides(input, AddStep(self.residual, self.is_residual_first, self.inplace))
-        if self.shape != row or any(each and each.shape != row for each in (self.weight, self.bias, self.scale)):
-            raise Declined("its norm or its scale is not over the last dimension alone")
-        if not isinstance(self.eps, float | int) and (self.centred or self.eps is not None):
-            raise Declined("its norm's eps is no number")
-        if (self.keeps_sum or not self.centred) and not is_dense(input.shape, strides, range(len(strides))):
-            raise Declined("its sum is not row-major")  # RMSNorm's result would follow it.
-
     def as_call(self: "_Normalised[TensorSpec]", device: torch.device) -> StandingIn:
-        check_bias(self.input, self.input_bias)
-        self._check(dropped := scaled(self.input, self.scale) if self.recipe else self.input)
+        dropped = self.dropped()
+        strides = self.sum_strides(dropped)
+        if (self.keeps_sum or not self.centred) and not is_dense(dropped.shape, strides, range(len(strides))):
+            raise Declined("its sum is not row-major")  # RMSNorm's result would follow it.
         total_dtype, wide = sum_dtype(dropped, self.residual), arithmetic_type(self.input.dtype)
         dtypes = total_dtype, self.weight.dtype if self.has_own_weight else None, self.bias.dtype if self.bias else None
         dtype = _stocks_dtype(device, self.centred, self.autocast, *dtypes)
@@ -101,41 +91,59 @@ class _Normalised(Struct, Generic[T]):
 _fused = on_stocks_mask("dropout, residual, norm", SCALED_ADD_NORM, _Normalised)
 
 
-def _run(
-    input: torch.Tensor, around: Around, drop: DropStep, add: AddStep, norm: NormStep, keeps_sum: bool = False
-) -> Outcome:
-    """With `keeps_sum` it gives a pair: the norm's result and the sum."""
-    return _fused(
-        drop.p,
-        input=input,
-        input_bias=around.bias,
-        scale=around.scale,
-        recipe=drop.recipe,
-        autocast=autocast_type(input),
-        residual=add.residual,
-        is_residual_first=add.is_residual_first,
-        inplace=add.inplace,
-        centred=norm.centred,
-        shape=norm.shape if type(norm.shape) is tuple or not isinstance(norm.shape, Sequence) else tuple(norm.shape),
-        weight=input.new_ones(input.shape[-1:]) if norm.weight is None else norm.weight,
-        has_own_weight=norm.weight is not None,
-        bias=norm.bias,
-        eps=norm.eps,
-        keeps_sum=keeps_sum,
-        is_for_a_linear=around.owns_output,
+def reshaped_norm(*, shape: Sequence[int], gives_sum: bool, **operands: Any) -> Any:
+    """For a sum that is reshaped on its way into the norm."""
+    results = _fused(**operands)
+    if type(results) is Declined:
+        return results
+    return tuple([each.view(shape) for each in results]) if gives_sum else results[0].view(shape)
+
+
+reshaped_norm.__module__ = "fused"
+
+
+def _ones(like: torch.Tensor, width: int) -> torch.Tensor:
+    return like.new_ones(width)
+
+
+def _replacement(match: Match) -> Replacement | None:
+    row, scale = example(match.total).shape[-1:], example(match.scale)
+    is_over_rows = isinstance(match.shape, Sequence) and tuple(map(example, match.shape)) == row and row[0] <= MAX_ROW
+    if (
+        not is_over_rows
+        or example(match.rows).shape[-1:] != row
+        or (scale is not None and getattr(scale, "shape", None) != row)
+    ):
+        return None
+    # The kernel adds the norm's share of the sum's gradient where no hook would see it.
+    if match.exposed and not (match.exposed == [match.rows] and match.is_private(match.total)):
+        return None
+    if match.noise:
+        operands = drop_path.operands_of(match, match.total)
+    else:
+        operands = {"p": match.p, **residual.added(match, match.total), "scale": None, "recipe": None}
+    if not operands:
+        return None
+    operands |= {
+        "input_bias": match.input_bias,
+        "autocast": match.autocast,
+        "centred": match.centred,
+        "weight": match.weight or match.call(_ones, match.residual, match.shape[0]),
+        "has_own_weight": match.weight is not None,
+        "bias": match.bias,
+        "eps": match.eps,
+        "keeps_sum": bool(match.exposed),
+        "is_for_a_linear": example(match.root).dtype != torch.float64 and match.goes_only_into_a_linear(match.root),
+    }
+    if match.rows is match.total:
+        return Replacement(_fused, operands)
+    return Replacement(
+        reshaped_norm, {**operands, "keeps_sum": True, "shape": shape_of(match.rows), "gives_sum": bool(match.exposed)}
     )
 
 
-def _fits(drop: DropStep, add: AddStep, norm: NormStep) -> bool:
-    match norm.shape:
-        case [int(width)]:
-            return width <= MAX_ROW
-    return not isinstance(norm.shape, tuple | list)
-
-
-NORM = Pattern("dropout, residual, norm", (DropoutStep, AddStep, NormStep), _run, _fits, adds_bias=True)
-DROP_PATH_NORM = Pattern("drop path, residual, norm", (DropPathStep, AddStep, NormStep), _run, _fits, lead=ScaleStep)
-
-
-def giving_the_sum(pattern: Pattern) -> Pattern:
-    return pattern._replace(run=functools.partial(_run, keeps_sum=True))
+_AFTER_DROPOUT = Pattern("dropout, residual, norm", term_of(formula), _replacement, may_expose=True)
+PATTERNS = [
+    *with_and_without_linear(_AFTER_DROPOUT, formula, adds_bias=True),
+    Pattern("drop path, residual, norm", with_drop_path(), _replacement, may_expose=True),
+]

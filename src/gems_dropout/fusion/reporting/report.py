@@ -8,14 +8,15 @@ from collections.abc import Sequence
 
 import torch
 
-from gems_dropout.fusion.droppings import INSIDE_ATTENTION
 from gems_dropout.fusion.excluding import ROOT
 from gems_dropout.fusion.installing import check_model
-from gems_dropout.fusion.reporting.sites import Route, Site, added, record_for, site_of
+from gems_dropout.fusion.records import Route
+from gems_dropout.fusion.reporting.sites import Site, added, record_for, site_of
 from gems_dropout.runtime.wording import counted, table
 
 MAX_IDLE_NAMES = 4
 
+_OF_SDPA = re.compile(r"scaled_dot_product_attention|its attention")  # the place with which a reason begins
 _NUMBERS = re.compile(r"(\d+)")
 
 
@@ -25,6 +26,14 @@ def _shared_name(names: Sequence[str]) -> str:
         return names[0] or ROOT
     columns = zip(*map(_NUMBERS.split, names), strict=True)
     return "".join(glob.escape(column[0]) if len(set(column)) == 1 else "*" for column in columns)
+
+
+def shared_names(names: Sequence[str]) -> list[str]:
+    """One for each group of those that differ only in numbers."""
+    groups = collections.defaultdict(list)
+    for name in names:
+        groups[tuple(_NUMBERS.split(name)[::2])].append(name)
+    return [*map(_shared_name, groups.values())]
 
 
 def _alike(sites: Sequence[Site]) -> list[tuple[str, list[Site]]]:
@@ -37,7 +46,7 @@ def _alike(sites: Sequence[Site]) -> list[tuple[str, list[Site]]]:
 
 
 def _idle_line(sites: Sequence[Site]) -> str:
-    names = [name for name, _ in _alike(sites)]
+    names = shared_names([site.name for site in sites])
     listed = ", ".join(names[:MAX_IDLE_NAMES]) + f" and {len(names) - MAX_IDLE_NAMES} more" * (
         len(names) > MAX_IDLE_NAMES
     )
@@ -51,18 +60,28 @@ class Report(list[Site]):
         """`is_served` says whether the backend served what is not fused, if that is known."""
         counts = collections.Counter(Route(site.route) for site in self)
         fused, backend, stock = (counts[each] for each in (Route.FUSED, Route.BACKEND, Route.STOCK))
+        first = f"{counted(fused, 'dropout site')} fused"
+        pending = f", {counts[Route.PENDING]} not run yet" * bool(counts[Route.PENDING])
         if is_served is None:
-            return f"{counted(fused, 'dropout site')} fused, {backend} left to the backend, {stock} to stock"
-        in_attention = sum(site.route == Route.STOCK and INSIDE_ATTENTION in (site.reason or "") for site in self)
+            return f"{first}, {backend} left to the backend, {stock} to stock{pending}"
+        in_attention = sum(site.route == Route.STOCK and bool(_OF_SDPA.match(site.reason or "")) for site in self)
         served = backend * is_served + in_attention * is_sdpa_served
-        return f"{counted(fused, 'dropout site')} fused, {served} served, {stock + backend - served} left to stock"
+        return f"{first}, {served} served, {stock + backend - served} left to stock{pending}"
 
     def rows(self) -> str:
         rows = []
         for name, group in _alike([site for site in self if site.route != Route.IDLE]):
             all_of = functools.reduce(added, group)
             calls = all_of.fused_calls, all_of.unfused_calls, all_of.eval_calls
-            rows.append((name, all_of.pattern or "not fused", *calls, len(group), all_of.reason or ""))
+            rows.append(
+                (
+                    name,
+                    all_of.pattern or "not fused" * (all_of.route != Route.PENDING),
+                    *calls,
+                    len(group),
+                    all_of.reason or "",
+                )
+            )
         lines = [table(("module", "pattern", "fused", "unfused", "eval", "sites", "why not"), rows)] if rows else []
         idle = [site for site in self if site.route == Route.IDLE]
         return "\n".join([*lines, _idle_line(idle)] if idle else lines)

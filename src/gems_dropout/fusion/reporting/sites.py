@@ -1,30 +1,21 @@
 """Says of each module how its dropouts ran."""
 
 import dataclasses
-import enum
 from collections.abc import Iterable
 
 import torch
 
-from gems_dropout.fusion.analysis import analyse
-from gems_dropout.fusion.droppings import INSIDE_ATTENTION, Dropping
-from gems_dropout.fusion.guards.callees import is_bare, why_not_bare
-from gems_dropout.fusion.installing import NOT_FUSED
-from gems_dropout.fusion.marks import children_at, mark_of
-from gems_dropout.fusion.patterns.attention import NAME as ATTENTION
-from gems_dropout.fusion.records import NOT_DROPPING, Record, records
+from gems_dropout.fusion.capture.choosing import expected_droppings, survey
+from gems_dropout.fusion.entries import forward_of, has_entry
+from gems_dropout.fusion.installing import BY_BLOCKS, NOT_FUSED
+from gems_dropout.fusion.marks import mark_of
+from gems_dropout.fusion.records import NO_PATTERN, NOT_DROPPING, Dropping, Record, Route, records
 from gems_dropout.fusion.reporting.advice import explained
-from gems_dropout.fusion.settings import DEFAULTS
 
+NOT_RUN = "not run yet"
+AT_ZERO = "nothing was dropped, so it keeps peft's bits: fuse(model, even_at_zero=True) fuses it anyway"
 _REPLACED = "its class's forward has been replaced: call fuse() again"
 _COMPILED = "it ran unfused, under torch.compile or torch.export"
-
-
-class Route(str, enum.Enum):
-    FUSED = "fused"
-    BACKEND = "backend"  # It is not fused, and is served if the backend is on.
-    STOCK = "stock"  # It is out of the backend's reach too.
-    IDLE = "idle"  # It drops nothing.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,79 +31,61 @@ class Site:
     route: str = Route.FUSED.value
 
 
-def _forecast(module: torch.nn.Module, record: Record) -> Record:
-    """For a module that has not trained yet."""
-    for dropping in [each for each in record.droppings if not each.is_off]:
-        for child in [child for keys in dropping.parts for child in children_at(module, keys) if not is_bare(child)]:
-            return dataclasses.replace(record, last_fallback=why_not_bare(child), fallback_place=dropping.place)
-    return record
-
-
 def record_for(module: torch.nn.Module) -> Record:
     """As the module is now."""
-    if not (mark := mark_of(module)):
-        if id(module) in records:
-            return records[id(module)]
-        fusion = analyse(module, DEFAULTS)
-        return Record(reason=NOT_FUSED if fusion.patterns else fusion.reason, droppings=fusion.droppings)
-    record = mark.read(module).record
-    if not mark.is_current(module):
-        return dataclasses.replace(record, patterns=(), reason=_REPLACED)
-    if record.fused_calls or record.unfused_calls:
+    mark = mark_of(module)
+    record = mark.record if mark else records.get(id(module)) or Record(reason=NOT_FUSED)
+    if not mark and record.reason == NOT_FUSED and survey(module, {}).is_captured_by_blocks:
+        record = dataclasses.replace(record, reason=BY_BLOCKS)  # as in a copy of a fused model
+    if not record.expected and record.droppings is None:
+        record = dataclasses.replace(record, expected=expected_droppings(module))
+    if not mark:
         return record
-    return dataclasses.replace(record, last_fallback=_COMPILED) if mark.was_compiled else _forecast(module, record)
+    if (mark.graph or record.droppings is None) and not has_entry(forward_of(type(module))):
+        return dataclasses.replace(record, reason=_REPLACED)
+    is_compiled = mark.was_compiled and not (record.fused_calls or record.unfused_calls)
+    return dataclasses.replace(record, reason=_COMPILED) if is_compiled else record
 
 
-def _own_droppings(record: Record) -> list[Dropping]:
-    """Without the one that a parent has joined, and with attention as the calls have found it."""
-    own = [each for each in record.droppings if not (each.is_last and record.is_joined)]
-    is_written_out = [each.obstacle == INSIDE_ATTENTION and ATTENTION in record.patterns for each in own]
+def _live_droppings(record: Record) -> list[Dropping]:
+    """Each with what stood in its way."""
+    if record.reason or record.droppings is None:
+        expected = [each for each in record.droppings or record.expected if each.route is not Route.IDLE]
+        if not record.reason:
+            return [
+                each if each.obstacle and "reach" in each.obstacle else Dropping(each.place, Route.PENDING)
+                for each in expected
+            ]
+        route = lambda each: Route.BACKEND if each.route is Route.FUSED else each.route  # noqa: E731
+        return [
+            each._replace(
+                route=route(each), obstacle=each.obstacle if "reach" in (each.obstacle or "") else record.reason
+            )
+            for each in expected
+        ]
+    with_parents = f"{NO_PATTERN}, and a module around it ran as it is written: {record.parents_reason}"
     return [
-        Dropping(each.place, is_off=each.is_off) if it else each for each, it in zip(own, is_written_out, strict=True)
+        each._replace(obstacle=with_parents) if each.obstacle == NO_PATTERN and record.parents_reason else each
+        for each in record.droppings
+        if each.route is not Route.IDLE
     ]
-
-
-def _obstacles(record: Record, live: list[Dropping]) -> dict[str, str | None]:
-    """Each with the first place that it stands in the way of."""
-    first = live[0].place if live else None
-    if record.reason:
-        return {record.reason: first}
-    found: dict[str, str | None] = {}
-    if record.last_fallback:
-        found[record.last_fallback] = record.fallback_place or first
-    # What was foreseen for a pattern no longer counts once that has run.
-    for each in live:
-        if each.obstacle and not (each.parts and record.fused_calls):
-            found.setdefault(each.obstacle, each.place)
-    for cause in record.why_whole.values():
-        found.setdefault(f"it computes its dropped samples, because {cause}", first)
-    return found
-
-
-def _route(record: Record, live: list[Dropping]) -> Route:
-    if record.fused_calls and not record.reason:
-        return Route.FUSED
-    placed = [each for each in live if not each.obstacle]
-    has_dropped_nothing = record.last_fallback == NOT_DROPPING.reason and len(placed) == len(live)
-    if has_dropped_nothing or (record.droppings and not live and not record.last_fallback):
-        return Route.IDLE
-    if record.patterns and (placed or not live) and not record.last_fallback:
-        return Route.FUSED
-    return Route.BACKEND if not live or any(each.is_atens for each in live) else Route.STOCK
 
 
 def site_of(name: str, record: Record | None) -> Site | None:
     """None for a module that holds no dropout."""
-    if not record or not ((droppings := _own_droppings(record)) or record.patterns or record.reason):
+    if not record or not (record.droppings or (record.expected and (record.reason or record.droppings is None))):
         return None
-    live = [each for each in droppings if not each.is_off]
-    route = _route(record, live)
-    if route is Route.IDLE:
-        reason = record.reason or NOT_DROPPING.reason
-    else:
-        reason = "; ".join(explained(place, obstacle) for obstacle, place in _obstacles(record, live).items())
-    calls = record.fused_calls, record.unfused_calls, record.eval_calls
-    return Site(name, "; ".join(dict.fromkeys(record.patterns)) or None, reason or None, *calls, route.value)
+    calls, live = (record.fused_calls, record.unfused_calls, record.eval_calls), _live_droppings(record)
+    if not live:
+        is_lora = any("lora" in each.place for each in record.expected) and not record.settings.even_at_zero
+        return Site(name, None, AT_ZERO if is_lora else NOT_DROPPING, *calls, Route.IDLE.value)
+    places: dict[str, str] = {}
+    for each in [*live, *filter(None, [record.fallback])]:
+        places.setdefault(each.obstacle or "", each.place)
+    reason = "; ".join(explained(place, obstacle) for obstacle, place in places.items() if obstacle)
+    route = next(each for each in Route if any(dropping.route is each for dropping in live))
+    patterns = "; ".join(dict.fromkeys(each.pattern for each in live if each.pattern))
+    return Site(name, patterns or None, NOT_RUN if route is Route.PENDING else reason or None, *calls, route.value)
 
 
 def added(first: Site, second: Site) -> Site:

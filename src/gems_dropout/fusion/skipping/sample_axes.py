@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gems_dropout.runtime.declining import Declined
 
-PER_SAMPLE = "it uses a tensor with a part for each sample, which cannot be subset"
+PER_SAMPLE = "its branch uses a tensor with a part for each sample, which cannot be subset"
 
 
 class Axis(NamedTuple):
@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
     def require(self, condition: object) -> None:
         if not condition:
-            raise Declined(f"its {self.name} may mix samples")
+            raise Declined(f"its branch's {self.name} may mix samples")
 
     def sole(self) -> tuple[Sequence[int], Axis]:
         """Those of the first operand, which must be the only one with samples."""
@@ -127,7 +127,7 @@ def _attended(call: Call, shape: Sequence[int]) -> Axis:
 
 
 _NAMES: dict[Rule, str] = {
-    _lined_up: "_to_copy alias clone copy_ expand fill_ full_like masked_fill masked_fill_ ones_like zero_ "
+    _lined_up: "_to_copy alias detach clone copy_ expand fill_ full_like masked_fill masked_fill_ ones_like zero_ "
     "zeros_like where gelu gelu_ hardswish hardswish_ hardtanh_ leaky_relu_ silu_ _prelu_kernel",
     _reshaped: "view _unsafe_view _reshape_alias squeeze unsqueeze",
     _permuted: "permute transpose t",

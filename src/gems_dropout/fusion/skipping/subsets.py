@@ -1,6 +1,5 @@
 """Takes the kept samples out of a batch, and gives their gradient back to it."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor
 
 from gems_dropout.fusion.patterns.drop_path import joined
-from gems_dropout.fusion.steps import AddStep, DropPathStep
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.private.torch_private import applier
 from gems_dropout.tiling.strides import cdiv, memory_order
@@ -16,8 +14,6 @@ from gems_dropout.tiling.strides import cdiv, memory_order
 MAX_SIZES = 32  # for one batch size. Libraries plan their kernels anew for each.
 LEAST_SIZE = 2  # A dimension of size 1 changes how PyTorch reshapes and broadcasts.
 MAX_UNPINNED_BYTES = 2**16  # Up to here the driver copies without waiting for the GPU.
-
-_UNSCALED = DropPathStep(0.0, True, "unscaled")
 
 
 class Subset(NamedTuple):
@@ -46,14 +42,13 @@ class Subset(NamedTuple):
         order = memory_order(tensor.stride())
         return tensor.permute(order).index_select(order.index(0), self.taken).movedim([*range(len(order))], order)
 
-    def of_inputs(self, inputs: Sequence[Any], batched: Sequence[int], residual: Any) -> tuple[list, Tensor]:
-        """And the residual that goes with them. If that is an input, one kernel will add its two gradients."""
-        taken, parts, whole = [*inputs], dict[int, Tensor](), residual
-        for at in batched:
-            if (key := id(each := inputs[at])) not in parts:
-                whole, parts[key] = _split(each, self) if each is residual else (whole, self.of_tensor(each))
-            taken[at] = parts[key]
-        return taken, whole
+    def split(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The whole and its part."""
+        return _split(residual, self)
+
+    def spread(self, part: Tensor) -> Tensor:
+        """With zeros for the samples that are dropped."""
+        return torch.cat([part, torch.zeros_like(part[:1])])[self.slots]
 
 
 class _Split(torch.autograd.Function):
@@ -65,10 +60,9 @@ class _Split(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         (whole, part), subset = grads, ctx.subset
-        grad = joined(part, None, _UNSCALED, AddStep(whole, True), slots=subset.slots, samples=subset.samples)
-        if isinstance(grad, Declined):
-            return whole + torch.cat([part, torch.zeros_like(part[:1])])[subset.slots], None
-        return grad, None
+        unscaled = {"scale": None, "recipe": "unscaled", "is_residual_first": True, "inplace": False}
+        grad = joined(0.0, input=part, residual=whole, slots=subset.slots, samples=subset.samples, **unscaled)
+        return whole + subset.spread(part) if isinstance(grad, Declined) else grad, None
 
 
 _split = applier(_Split)

@@ -77,11 +77,21 @@ def loadable_bias(draft: Draft, bias: TensorSpec, keys: int) -> TensorSpec:
     return aligned_copy(draft, broadcast_to(bias, (*bias.shape[:-1], keys)) if bias.dtype == torch.bool else bias)
 
 
+class WrittenOut(NamedTuple):
+    """What attention may have that is written out, and SDPA has not. A row of -inf then gives NaN."""
+
+    second_bias: Spec  # It gets no gradient.
+    seen: Spec  # Where this is False, `filler` replaces the logit.
+    filler: float
+    rounds_sums: bool  # to the operands' dtype, in which they may overflow
+
+
 class Attention(NamedTuple):
     draft: Draft
     mask: Mask
     problem: Problem
     scale: float
+    written_out: WrittenOut | None = None
 
     def _aligned(self, tensor: TensorSpec) -> TensorSpec:
         return tensor if is_aligned(tensor) else aligned_copy(self.draft, tensor)
@@ -109,14 +119,26 @@ class Attention(NamedTuple):
 
     def _logits(self, operands: Operands) -> Logits:
         is_added = operands.bias is not None and operands.bias.dtype.is_floating_point
-        return Logits(
+        logits = Logits(
             query_rows=self.problem.factor(self._aligned(operands.queries)),
             key_rows=self.problem.factor(self._aligned(operands.keys)),
             scale=self.scale,
             bias=self._bias(operands.bias) if operands.bias and is_added else None,
             seen=self._seen(operands.bias) if operands.bias and not is_added else None,
             narrow_steps=constant(0),
+            zeroes_empty_rows=constant(self.written_out is None),
             in_base_2=constant(not is_added and self.problem.dtype.itemsize == 2),
+        )
+        if not (steps := self.written_out):
+            return logits
+        is_finite = steps.seen is not None and steps.filler != -math.inf
+        return logits._replace(
+            second_bias=steps.second_bias and self._bias(steps.second_bias),
+            seen=steps.seen and self._seen(steps.seen),
+            unseen=steps.seen and steps.filler,
+            narrow_steps=constant(3 * steps.rounds_sums),
+            keeps_all_tiles=constant(is_finite),
+            in_base_2=constant(logits.in_base_2.value and not is_finite),
         )
 
     def _by_keys(self, logits: Logits, bias: Spec) -> Logits | None:
@@ -165,7 +187,7 @@ class Attention(NamedTuple):
             keys=gradients.keys,
             shared_bias=None if is_whole else bias,
         )
-        incoming = Incoming(problem.factor(self._aligned(grad)), None, weights_are_dropped=constant(True))
+        incoming = Incoming(problem.factor(self._aligned(grad)), None, has_weights=constant(False))
         launcher = Launcher(draft, self.mask, problem)
         launcher.backward(
             wanted,

@@ -5,7 +5,16 @@
 
 from typing import NamedTuple
 
-from gems_dropout.ops.attention.logits import Logits, exponential, is_filled, keys_of, load_at, logits_less, queries_of
+from gems_dropout.ops.attention.logits import (
+    Logits,
+    exponential,
+    is_filled,
+    keys_of,
+    load_at,
+    logits_less,
+    queries_of,
+    where_seen,
+)
 from gems_dropout.ops.attention.skipping import first_block_to_see, key_blocks_seen
 from gems_dropout.ops.attention.statistics import load_statistics, store_statistics
 from gems_dropout.ops.attention.tiles import (
@@ -54,7 +63,7 @@ class Incoming(NamedTuple):
 
     output: Matrices
     weights: Matrices | None
-    weights_are_dropped: tl.constexpr
+    has_weights: tl.constexpr
 
 
 class Outgoing(NamedTuple):
@@ -118,16 +127,6 @@ def _softmax_and_mean(
 
 
 @triton.jit
-def _through_weights(
-    tile: tl.tuple, softmax: tl.tensor, kept: tl.tensor, incoming: Incoming, dropout: Dropout
-) -> tl.tensor:
-    """The softmax times the part of its gradient that comes from the returned weights."""
-    if not incoming.weights_are_dropped:
-        kept = softmax * tl.full((), 1 / dropout.scale, tl.float32)
-    return kept * load_at(incoming.weights, tile)
-
-
-@triton.jit
 def _top_from(logsumexp: tl.tensor, logits: Logits) -> tl.tensor:
     if logits.in_base_2:
         logsumexp *= LOG2_E
@@ -137,7 +136,9 @@ def _top_from(logsumexp: tl.tensor, logits: Logits) -> tl.tensor:
 
 
 @triton.jit
-def _unless_filled(grad: tl.tensor, tile: tl.tuple, logits: Logits, IS_FIRST: tl.constexpr) -> tl.tensor:
+def _unless_filled(grad: tl.tensor, tile: tl.tuple, logits: Logits, tiles: Tiles, IS_FIRST: tl.constexpr) -> tl.tensor:
+    if logits.unseen is not None and not IS_FIRST:
+        grad = where_seen(grad, 0.0, tile, logits, tiles)
     if logits.filling.mask is not None:  # noqa: SIM102
         if logits.filling.is_first == IS_FIRST:
             grad = tl.where(is_filled(tile, logits.filling), 0.0, grad)
@@ -145,9 +146,9 @@ def _unless_filled(grad: tl.tensor, tile: tl.tuple, logits: Logits, IS_FIRST: tl
 
 
 @triton.jit
-def _of_scores(grad_logits: tl.tensor, tile: tl.tuple, logits: Logits) -> tl.tensor:
+def _of_scores(grad_logits: tl.tensor, tile: tl.tuple, logits: Logits, tiles: Tiles) -> tl.tensor:
     """Without either scale."""
-    return _unless_filled(_unless_filled(grad_logits, tile, logits, False), tile, logits, True)
+    return _unless_filled(_unless_filled(grad_logits, tile, logits, tiles, False), tile, logits, tiles, True)
 
 
 @triton.jit
@@ -182,12 +183,12 @@ def dropout_attention_queries_kernel(
         scale = tl.full(query.shape, dropout.scale, tl.float32)
         mean = quotient(mean, tl.where(scale == 0, 1.0, scale))
     total = tl.zeros(query.shape, tl.float32)
-    if incoming.weights is not None:
+    if incoming.has_weights:
         draw, weighted = draw_of(dropout), tl.zeros(query.shape, tl.float32)
         for key_block in tl.range(loop_bound(tiles.passes), num_stages=tiles.stages):
             tile = tile_at(tiles, batch, block, key_block)
             softmax, kept = _given_softmax(tile, 0, source, dropout, draw, tiles, precision)
-            weighted += tl.sum(_through_weights(tile, softmax, kept, incoming, dropout), 1, keep_dims=True)
+            weighted += tl.sum(kept * load_at(incoming.weights, tile), 1, keep_dims=True)
             total += tl.sum(softmax, 1, keep_dims=True)
         mean += quotient(weighted, tl.where(query < tiles.queries, total, 1.0))
 
@@ -211,7 +212,7 @@ def dropout_attention_queries_kernel(
             )
             grad_logits = softmax * (dropped(grad_kept, tile, dropout, draw, tiles) - mean)
             summed = plus_product(
-                summed, as_factor(_of_scores(grad_logits, tile, source.logits), precision), keys, precision
+                summed, as_factor(_of_scores(grad_logits, tile, source.logits, tiles), precision), keys, precision
             )
         if source.logits.in_base_2:
             store_statistics(means_ptr, (mean, top), batch, query, tiles)
@@ -224,14 +225,16 @@ def dropout_attention_queries_kernel(
 
 
 @triton.jit
-def _hand_out(grad: tl.tensor, tile: tl.tuple, outgoing: Outgoing, logits: Logits, dropout: Dropout) -> None:
-    grad, scale = _unless_filled(grad, tile, logits, False), tl.full((), dropout.scale, tl.float32)
+def _hand_out(
+    grad: tl.tensor, tile: tl.tuple, outgoing: Outgoing, logits: Logits, dropout: Dropout, tiles: Tiles
+) -> None:
+    grad, scale = _unless_filled(grad, tile, logits, tiles, False), tl.full((), dropout.scale, tl.float32)
     if outgoing.bias is not None:
         store_tile(outgoing.bias, tile[0], tile[1], tile[3], grad * scale)
     if outgoing.second_bias is not None:
         store_tile(outgoing.second_bias, tile[0], tile[1], tile[3], grad * scale)
     if outgoing.scores is not None:
-        grad = _unless_filled(grad, tile, logits, True)
+        grad = _unless_filled(grad, tile, logits, tiles, True)
         store_tile(outgoing.scores, tile[0], tile[1], tile[3], grad * _both_scales(dropout, logits))
 
 
@@ -281,11 +284,11 @@ def dropout_attention_keys_kernel(
             else:
                 mean = load_per_query(means_ptr, tiles, batch, tile[1])
             grad_logits = tl.fma(kept, grad_kept, softmax * (mean * -1))
-            if incoming.weights is not None:
-                grad_logits += _through_weights(tile, softmax, kept, incoming, dropout)
-            _hand_out(grad_logits, tile, outgoing, source.logits, dropout)
+            if incoming.has_weights:
+                grad_logits += kept * load_at(incoming.weights, tile)
+            _hand_out(grad_logits, tile, outgoing, source.logits, dropout, tiles)
             if tiles.block_depth:
-                grad_scores = as_factor(_of_scores(grad_logits, tile, source.logits), precision)
+                grad_scores = as_factor(_of_scores(grad_logits, tile, source.logits, tiles), precision)
                 grad_keys = plus_product(grad_keys, grad_scores, queries, precision)
     if outgoing.value_rows is not None:
         store_rows(outgoing.value_rows, batch, key, grad_values * tl.full((), dropout.scale, tl.float32))
@@ -322,7 +325,7 @@ def dropout_attention_bias_kernel(
         grad = load_rows(incoming.output, batch, tile[1], tiles.block_width, precision)
         grad_kept = row_products(grad, load_rows(values, batch, key, tiles.block_width, precision), tiles, precision)
         difference = dropped(grad_kept, tile, dropout, draw, tiles) - mean
-        summed = tl.fma(softmax, _unless_filled(difference, tile, source.logits, False), summed)
+        summed = tl.fma(softmax, _unless_filled(difference, tile, source.logits, tiles, False), summed)
     summed *= tl.full((), dropout.scale, tl.float32)
     if sharing.sums_rows:
         tile = tile_at(tiles, number, 0, key_block)

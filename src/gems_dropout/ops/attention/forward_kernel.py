@@ -33,7 +33,6 @@ class Written(NamedTuple):
     """What the kernel writes beside its output. What is None is not wanted."""
 
     dropped: Matrices | None = None
-    undropped: Matrices | None = None
     signed: Matrices | None = None  # the softmax as the product takes it, negative where it is dropped
     logsumexp: Matrices | None = None  # as SDPA's: 0 for a query that sees no key, and inf in its padding
     tops_ptr: KernelArgument = None  # each row's greatest logit
@@ -85,9 +84,7 @@ def dropout_attention_kernel(
     one, scale, draw = tl.full(query.shape, 1, tl.float32), tl.full((), dropout.scale, tl.float32), draw_of(dropout)
     passes = key_blocks_seen(batch, block, None, logits, values, tiles, precision)
     queries = queries_of(logits, batch, query, tiles, precision)
-    WRITES_WEIGHTS: tl.constexpr = (
-        written.dropped is not None or written.undropped is not None
-    ) or written.signed is not None
+    WRITES_WEIGHTS: tl.constexpr = written.dropped is not None or written.signed is not None
 
     for key_block in tl.range(loop_bound(passes), num_stages=tiles.stages):
         tile, key = tile_at(tiles, batch, block, key_block), block_of_keys(tiles, key_block)
@@ -98,7 +95,7 @@ def dropout_attention_kernel(
             kept = as_factor(dropped(exponentials, tile, dropout, draw, tiles), precision)
             rows = load_rows(values, batch, key, tiles.block_width, precision)
             mixed = plus_product(mixed * shrinkage, kept, rows, precision)
-    if tiles.block_depth:  # As in SDPA, a query that sees no key gives 0.
+    if logits.zeroes_empty_rows:
         total = tl.where(total == 0, 1.0, total)
     top, inverse = _finite_top(top), quotient(one, total)
     unit = inverse
@@ -115,8 +112,6 @@ def dropout_attention_kernel(
                 rounded_total += tl.sum(tl.abs(widen(signed)), 1, keep_dims=True)
             if written.dropped is not None:
                 store_tile(written.dropped, batch, query, tile[3], kept * scale)
-            if written.undropped is not None:
-                store_tile(written.undropped, batch, query, tile[3], softmax)
             if written.signed is not None:
                 store_tile(written.signed, batch, query, tile[3], signed)
             rows = load_rows(values, batch, key, tiles.block_width, precision)

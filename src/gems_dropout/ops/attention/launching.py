@@ -112,10 +112,12 @@ class Launcher(NamedTuple):
         self, output: TensorSpec, written: Written, precise: PreciseOutput, logits: Logits, values: TensorSpec
     ) -> None:
         kernel = Kernel.SAVING_FORWARD if written.signed else Kernel.FORWARD
-        returns_weights = bool(written.dropped or written.undropped)
-        tiling = tiling_for(kernel, self.problem, self.draft.chip, logits, returns_weights=returns_weights)
-        if self.problem.depth and logits.bias:  # Each thread would load a single row for itself. A tile is shared out.
-            logits = logits._replace(bias=logits.bias._replace(shares_rows=constant(False)))
+        tiling = tiling_for(kernel, self.problem, self.draft.chip, logits, returns_weights=bool(written.dropped))
+        if self.problem.depth:  # Each thread would load a single row for itself. A tile is shared out.
+            bias, second = (
+                each and each._replace(shares_rows=constant(False)) for each in (logits.bias, logits.second_bias)
+            )
+            logits = logits._replace(bias=bias, second_bias=second)
         rows, dropout = self.problem.factor(values), self._dropout(draws=True)
         arguments = (self.problem.matrices(output), written, precise, self._specialised(logits, tiling), rows, dropout)
         self._launch_along(dropout_attention_kernel, arguments, tiling, keys=True)
@@ -163,13 +165,11 @@ class Launcher(NamedTuple):
             ],
         ]
         outgoing = Outgoing(*[each and matrices(each) for each in terms], needs_logits=constant(bool(means)))  # type: ignore[misc]
-        arguments = (incoming, means, source._replace(logits=by_keys or source.logits), rows, dropout)
-        self._launch_along(dropout_attention_keys_kernel, (outgoing, *arguments), tiling, keys=False)
+        arguments = (outgoing, incoming, means, source._replace(logits=by_keys or source.logits), rows, dropout)
+        self._launch_along(dropout_attention_keys_kernel, arguments, tiling, keys=False)
         if wanted.shared_bias:
-            arguments = (incoming, means, source, rows, dropout)
-            self._sum_bias(
-                wanted.shared_bias, sums, arguments, tiling_for(Kernel.BIAS, problem, draft.chip, source.logits)
-            )
+            tiling = tiling_for(Kernel.BIAS, problem, draft.chip, source.logits)
+            self._sum_bias(wanted.shared_bias, sums, (incoming, means, source, rows, dropout), tiling)
         draft.launches += sums.calls
 
     def _sum_bias(self, gradient: TensorSpec, sums: GradientSums, arguments: tuple, tiling: Tiling) -> None:

@@ -27,12 +27,15 @@ class Logits(NamedTuple):
     bias: Matrices | None = None
     second_bias: Matrices | None = None
     seen: Matrices | None = None  # a packed mask, which adds -inf where a bit is clear
+    unseen: KernelArgument = None  # With this, that mask puts it in the logit's place.
     filling: Filling = Filling()
     # How many of the scale and the two biases round to the scores' dtype, as stock's do. A sum may then overflow.
     narrow_steps: KernelArgument = None
     is_bias_transposed: KernelArgument = None  # Its rows then stand for the keys.
     is_scale_exact: KernelArgument = None  # as a power of two is, up to 1
     is_ragged: KernelArgument = None  # whether the last tile of given scores may reach beyond the last key
+    keeps_all_tiles: KernelArgument = None  # `unseen` is finite, so it has a weight.
+    zeroes_empty_rows: KernelArgument = None  # As in SDPA, a query that sees no key gives 0, and not NaN.
     in_base_2: KernelArgument = None  # That spares a product for each score, but would overflow a mask's `finfo.min`.
 
 
@@ -92,11 +95,15 @@ def seen_words(tile: tl.tuple, logits: Logits, tiles: Tiles) -> tl.tensor:
 
 
 @triton.jit
+def where_seen(value: tl.tensor, other: tl.tensor, tile: tl.tuple, logits: Logits, tiles: Tiles) -> tl.tensor:
+    return select(spread(seen_words(tile, logits, tiles), tiles.keys_first), value, other, tiles.takes_ptx)
+
+
+@triton.jit
 def _plus_mask(value: tl.tensor, tile: tl.tuple, logits: Logits, tiles: Tiles) -> tl.tensor:
     """It is added, as in SDPA, so that a NaN stays."""
-    if logits.seen is not None:
-        tests = spread(seen_words(tile, logits, tiles), tiles.keys_first)
-        value = select(tests, value, value - float("inf"), tiles.takes_ptx)
+    if logits.seen is not None and logits.unseen is None:
+        value = where_seen(value, value - float("inf"), tile, logits, tiles)
     return value
 
 
@@ -140,7 +147,7 @@ def logits_less(
         value = load_at(logits.scores, tile)
     if logits.in_base_2:
         scale = tl.full((), logits.scale * LOG2_E, tl.float32)
-        if top is None and logits.seen is None:
+        if top is None and (logits.seen is None or logits.unseen is not None):
             value *= scale
         else:
             shift = tl.zeros((), tl.float32) if top is None else top * -1
@@ -149,6 +156,9 @@ def logits_less(
         value = _plus_mask(_through_steps(value, tile, logits, precision), tile, logits, tiles)
         if top is not None:
             value -= top
+    if logits.unseen is not None:
+        filler = tl.full((), logits.unseen, tl.float32)
+        value = where_seen(value, filler if top is None else filler - top, tile, logits, tiles)
     if tiles.block_depth:
         value = _unless_unseen(value, tile, tiles)
     elif logits.is_ragged:

@@ -40,7 +40,7 @@ def key_blocks_seen(
     """By a block of queries. Only backward has their `mean`, which any NaN has reached."""
     last_key = (block + 1) * tiles.block_queries - 1 + tiles.diagonal
     count = tl.minimum(tiles.passes, last_key // tiles.block_keys + 1).to(tl.int32)
-    if tiles.block_depth and (logits.bias is not None or logits.seen is not None):
+    if (tiles.block_depth and not logits.keeps_all_tiles) and (logits.bias is not None or logits.seen is not None):
         goes_on = count > _TOO_FEW
         while goes_on:
             goes_on = _is_masked(tile_at(tiles, batch, block, count - 1), logits, tiles)
@@ -64,7 +64,7 @@ def first_block_to_see(
     """Of queries. It may keep a tile whose bits were not stored, but then all of its weights are 0."""
     first_query = tl.maximum(key_block * tiles.block_keys - tiles.diagonal, 0)
     first = tl.minimum(first_query // tiles.block_queries, tiles.passes - 1).to(tl.int32)
-    if logits.bias is not None or logits.seen is not None:
+    if not logits.keeps_all_tiles and (logits.bias is not None or logits.seen is not None):
         goes_on = tiles.passes - first > _TOO_FEW
         while goes_on:
             tile = tile_at(tiles, batch, first, key_block)

@@ -12,7 +12,7 @@ from gems_dropout.ops.common.scaling import Arithmetic, Scale, scale_by_stored
 from gems_dropout.rng.mask import Mask
 from gems_dropout.rng.stock_stream import Revision, StockPattern
 from gems_dropout.runtime.declining import Declined
-from gems_dropout.runtime.plan import Derivative, Draft, Draw, Ints, Plan, Rebuild, TensorSpec
+from gems_dropout.runtime.plan import Derivative, Draft, Draw, Ints, Plan, Rebuild, TensorSpec, as_int64
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.replayers.planned_function import PlannedFunction, from_planner
 
@@ -56,8 +56,7 @@ class Redrawing:
                 keep = self._by_kernel(draw, torch.empty(0, device=device), *held)
                 if type(keep) is not Declined:
                     return keep
-            signed = [(each + 2**63) % 2**64 - 2**63 for each in (draw.seed, draw.offset)]
-            seed, offset = held[0] if held else torch.tensor(signed, device=device)
+            seed, offset = held[0] if held else torch.tensor([*map(as_int64, draw[:2])], device=device)
             keep = self.mask.pattern.plain_keep(self.shape, self.mask.state.threshold, seed, offset)
             return keep.new_empty_strided(self.shape, self.strides).copy_(keep)
 

@@ -29,6 +29,9 @@ PATTERNS: dict[Backend, FlashPattern | EfficientPattern] = {
 }
 
 
+MATHS_SAVED_BYTES = 9  # for each weight: the softmax, the mask and the dropped softmax
+
+
 class SdpaCall(NamedTuple):
     backend: Backend
     operands: Operands
@@ -36,10 +39,15 @@ class SdpaCall(NamedTuple):
     p: float
     scale: float
     revision: Revision = Revision.BLOCK_PER_VISIT  # of the dropout inside the math backend
+    protects_any_bias: bool = False  # One of the scores' size is then copied too, unless stock saves it.
 
     @property
     def weight_count(self) -> int:
         return math.prod(self.problem.shape)
+
+    @property
+    def bytes_not_saved(self) -> int:
+        return MATHS_SAVED_BYTES * self.weight_count * (self.backend is Backend.MATH)
 
     @property
     def maths_weights(self) -> TensorSpec:

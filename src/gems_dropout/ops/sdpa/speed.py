@@ -38,10 +38,23 @@ def _beats_efficient(problem: Problem) -> bool:
     return used > 1 / 4 or _tiles(problem) > 1
 
 
-def _beats_math(problem: Problem) -> bool:
+def _maths_ns(problem: Problem) -> float:
     queries, keys = problem.shape[-2:]
     features = (queries + keys) * (problem.depth + problem.width) / 2
-    return _our_ns(problem) < 0.9 * (MATH_NS_PER_WEIGHT * queries * keys + MATH_NS_PER_FEATURE * features)
+    return MATH_NS_PER_WEIGHT * queries * keys + MATH_NS_PER_FEATURE * features
+
+
+def _beats_math(problem: Problem) -> bool:
+    return _our_ns(problem) < 0.9 * _maths_ns(problem)
+
+
+def _waits_for_the_host(problem: Problem) -> bool:
+    return math.prod(problem.shape[:-2]) * _our_ns(problem) < HOST_NS
+
+
+def beats_given_scores(problem: Problem, chip: Chip) -> bool:
+    """For attention that is written out, which takes about half the math backend's time, as that works in fp32."""
+    return chip.has_tensor_cores and (_waits_for_the_host(problem) or _our_ns(problem) < _maths_ns(problem) / 2)
 
 
 _BEATS = {
@@ -57,4 +70,4 @@ def is_quicker(call: SdpaCall, chip: Chip) -> bool:
     has_wide_margin = call.backend is not Backend.FLASH_ATTENTION and problem.dtype.itemsize == 2
     if not (chip.has_tensor_cores and (chip.is_hopper or has_wide_margin)):
         return False
-    return math.prod(problem.shape[:-2]) * _our_ns(problem) < HOST_NS or _BEATS[call.backend](problem)
+    return _waits_for_the_host(problem) or _BEATS[call.backend](problem)

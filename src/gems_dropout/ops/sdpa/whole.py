@@ -32,7 +32,7 @@ def _to_save(draft: Draft, call: SdpaCall) -> Operands:
     (*factors, bias), is_math = call.operands, call.backend is Backend.MATH
     if is_math:
         factors = [each and aligned_copy(draft, each) for each in factors]
-    if bias and (is_math or not can_load(bias)) and _source(bias).numel < call.weight_count:
+    if bias and (is_math or not can_load(bias)) and (call.protects_any_bias or _source(bias).numel < call.weight_count):
         bias = loadable_bias(draft, _source(bias), call.problem.shape[-1])
     return Operands(*factors, bias)  # type: ignore[arg-type, call-arg]
 

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType, FunctionType
@@ -190,6 +191,11 @@ def checkpoint_frame() -> tuple[Any, bool]:
     return frame if hasattr(frame, "recompute_fn") else None, is_recomputing
 
 
+def ends_recomputation(error: Exception) -> bool:
+    """A checkpoint raises this once it has all that backward needs. Copies of its module have the same name."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
 def thread_state() -> tuple:
     """What a signature holds of the thread. Hooks count by their code, since each checkpoint makes new closures."""
     hooks = saved_tensor_hooks()
@@ -231,28 +237,6 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 def producer_saves(tensor: torch.Tensor) -> bool:
     """Whether the op that made the tensor holds it for backward, as softmax and ReLU do."""
     return hasattr(type(tensor.grad_fn), "_saved_result")
-
-
-nodes_made: Callable[[], int] = _find("_C._autograd._get_sequence_nr", lambda: 0)  # by this thread, for autograd
-
-
-def has_custom_backward(tensor: torch.Tensor) -> bool:
-    """Whether an `autograd.Function`, in Python or in C++, made it."""
-    node = tensor.grad_fn
-    return isinstance(node, torch.autograd.function.BackwardCFunction) or type(node).__name__ == "CppFunction"
-
-
-def is_any_held_elsewhere(tensors: list[torch.Tensor]) -> bool:
-    """Whether Python refers to one of these other than through the list. C++ that owns one may count as a reference."""
-    controls = [torch.empty(0, device="cpu") for _ in range(2)]
-    view = controls[1].view(0)
-
-    def references(held: list[Any]) -> list[tuple[bool, int]]:
-        return [(held[at]._use_count() > 1, sys.getrefcount(held[at])) for at in range(len(held))]
-
-    usual = dict(references(controls))
-    del view
-    return any(count > usual[is_shared] for is_shared, count in references(tensors))
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
@@ -376,18 +360,6 @@ def written_arguments(op: Any) -> list[str]:
     return [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
 
 
-def function_mode(handle: Callable[..., object]) -> contextlib.AbstractContextManager:
-    """Within this block, `handle(function, *arguments, **keywords)` runs in place of each of PyTorch's functions."""
-
-    class Mode(torch.overrides.TorchFunctionMode):
-        def __torch_function__(
-            self, func: object, types: object, args: tuple = (), kwargs: dict | None = None
-        ) -> object:
-            return handle(func, *args, **(kwargs or {}))
-
-    return Mode()
-
-
 def activation_memory_budget() -> float:
     from torch._functorch import config
 
@@ -440,26 +412,20 @@ def builtin(name: str) -> Any:
 # Modules
 
 _HOOK_KINDS = ("forward", "forward_pre", "backward", "backward_pre")
-GLOBAL_HOOKS = {f"{kind}_hooks": _find(f"nn.modules.module._global_{kind}_hooks", True) for kind in _HOOK_KINDS}
+GLOBAL_HOOKS = [_find(f"nn.modules.module._global_{kind}_hooks", True) for kind in _HOOK_KINDS]
 MODULE_CALL = _find("nn.Module._wrapped_call_impl")  # what `Module.__call__` is, unless a tracer has replaced it
-PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"  # keys of a module's `__dict__`
+PARAMETERS, CHILDREN = "_parameters", "_modules"  # keys of a module's `__dict__`
 
 
 def is_replica(module: torch.nn.Module) -> bool:
     return "_is_replica" in module.__dict__
 
 
-# Code for a guard: whether `Module.__call__` runs the class's `forward` and nothing else, for a module whose `__dict__`
-# is `own`. It needs the names in `GLOBAL_HOOKS`.
-IS_ONLY_FORWARD = "not ({})".format(
-    " or ".join(
-        [
-            *[f"own['_{kind}_hooks']" for kind in _HOOK_KINDS],
-            "'forward' in own or '_compiled_call_impl' in own and own['_compiled_call_impl']",
-            *GLOBAL_HOOKS,
-        ]
-    )
-)
+_HOOKS = operator.itemgetter(*[f"_{kind}_hooks" for kind in _HOOK_KINDS])
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return any(_HOOKS(module.__dict__))
 
 
 def process_group_named(name: str) -> Any:

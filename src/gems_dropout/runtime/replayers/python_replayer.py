@@ -9,7 +9,17 @@ import torch
 from gems_dropout.runtime import reasons
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.generator import may_collide, reserve
-from gems_dropout.runtime.plan import ALIGNMENT, MAX_PLANS, NO_DRAW, AtenCall, Draw, Drawn, Tallies, TensorSpec
+from gems_dropout.runtime.plan import (
+    ALIGNMENT,
+    MAX_PLANS,
+    NO_DRAW,
+    AtenCall,
+    Draw,
+    Drawn,
+    Tallies,
+    TensorSpec,
+    as_int64,
+)
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.private.torch_private import PLAIN_CLASSES, hidden_from_dynamo
 from gems_dropout.runtime.replayers.loaded_plan import Decider, LoadedPlan
@@ -145,7 +155,7 @@ _apply = torch_private.applier(GemsDropout)
 
 def _other_result(result: object, draw: Draw) -> object:
     if isinstance(result, Drawn):
-        return torch.tensor((draw[result.slot] + 2**63) % 2**64 - 2**63, device="cpu")
+        return torch.tensor(as_int64(draw[result.slot]), device="cpu")
     return result
 
 

@@ -36,8 +36,7 @@ def _summed_like(grad: Tensor, tensor: Tensor) -> Tensor:
     return (grad.unflatten(-3, (-1, group)).sum(-3) if group > 1 else grad).sum_to_size(tensor.shape)
 
 
-def _logits(call: "DropoutAttentionCall[Tensor] | DropoutAttentionBackward[Tensor]") -> tuple[Tensor, Tensor]:
-    """And which queries see no key. Their logits are 0, so that no derivative is NaN."""
+def logits_of(call: "DropoutAttentionCall[Tensor] | DropoutAttentionBackward[Tensor]") -> Tensor:
     queries, bias = widened(call.input), call.bias
     keys = for_each_head(widened(call.keys), queries.shape[-3:-2])
     logits = widened(queries @ keys.mT) * scale_of(call.scale, queries.shape[-1])
@@ -46,6 +45,11 @@ def _logits(call: "DropoutAttentionCall[Tensor] | DropoutAttentionBackward[Tenso
     if call.causal:
         query, key = (torch.arange(size, device=logits.device) for size in logits.shape[-2:])
         logits = logits.masked_fill(key > query[:, None], -math.inf)
+    return logits
+
+
+def _without_empty_rows(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """And which queries see no key. Their logits are 0, so that no derivative is NaN."""
     is_empty = (logits == -math.inf).all(-1, keepdim=True)
     return logits.masked_fill(is_empty, 0), is_empty
 
@@ -76,13 +80,19 @@ class DropoutAttentionBackward(BackwardCall, Generic[T]):
     def completed(self) -> "DropoutAttentionBackward[T]":
         return self.replaced(tf32=uses_tf32(self.input.dtype))
 
+    def softmax(self: "DropoutAttentionBackward[Tensor]") -> Tensor:
+        """Not from the logsumexp, which a second derivative would take for a constant."""
+        logits, is_empty = _without_empty_rows(logits_of(self))
+        return logits.softmax(-1).masked_fill(is_empty, 0)
+
+    def unless_filled(self, grad_logits: Tensor) -> Tensor:
+        return grad_logits
+
     def formula(self: "DropoutAttentionBackward[Tensor]", drop: Drop) -> Results[Tensor]:
-        # Not from the output and the logsumexp, which a second derivative would take for constants.
-        (logits, is_empty), heads = _logits(self), self.input.shape[-3:-2]
-        softmax, grad = logits.softmax(-1).masked_fill(is_empty, 0), widened(self.grad)
+        softmax, grad, heads = self.softmax(), widened(self.grad), self.input.shape[-3:-2]
         keys, values = (for_each_head(widened(each), heads) for each in (self.keys, self.values))
         grad_softmax = drop(widened(grad @ values.mT, self.grad_weights))
-        grad_logits = softmax * (grad_softmax - (softmax * grad_softmax).sum(-1, keepdim=True))
+        grad_logits = self.unless_filled(softmax * (grad_softmax - (softmax * grad_softmax).sum(-1, keepdim=True)))
         grad_scores = grad_logits * scale_of(self.scale, self.input.shape[-1])
         return (
             grad_scores @ keys,
@@ -169,7 +179,7 @@ class DropoutAttentionCall(ForwardCall, Arguments, Generic[T]):
         return Result(dtype, (*rows, self.values.shape[-1])), Result(arithmetic_type(dtype), rows)
 
     def formula(self: "DropoutAttentionCall[Tensor]", drop: Drop) -> Results[Tensor]:
-        logits, is_empty = _logits(self)
+        logits, is_empty = _without_empty_rows(logits_of(self))
         values = for_each_head(widened(self.values), self.input.shape[-3:-2])
         output = drop(logits.softmax(-1).masked_fill(is_empty, 0)) @ values
         return output, logits.detach().logsumexp(-1).masked_fill(is_empty[..., 0], 0)

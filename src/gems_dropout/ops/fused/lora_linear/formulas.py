@@ -100,7 +100,6 @@ class LoraCall(ForwardCall, Generic[T]):
     scaling: float
     dtype: torch.dtype  # of the adapter's products
     tf32: bool
-    copies_input: bool  # even where no cast is needed, so that the program may write it
 
     @property
     def mask_shape(self) -> Sequence[int]:
@@ -119,7 +118,7 @@ class LoraCall(ForwardCall, Generic[T]):
         return (
             self.output,
             Result(self.dtype, (*self.input.shape[:-1], down.shape[0]), is_returned=False),
-            copy(self.input, stored, self.copies_input),
+            copy(self.input, stored),
             copy(down, self.dtype, not is_dense(down.shape, down.strides, (0, 1))),
             copy(self.up, self.dtype),
             copy(self.weight, stored),

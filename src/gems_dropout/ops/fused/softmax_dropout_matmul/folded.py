@@ -37,7 +37,6 @@ class Folding:
     narrow_steps: int
     weights_shape: Ints
     weights_dtype: torch.dtype | None  # None if they are not returned
-    weights_are_dropped: bool
     dtype: torch.dtype  # of the product
     tf32: bool
 
@@ -68,7 +67,7 @@ class FoldedBackward(BackwardCall, Generic[T]):
         returned = None if self.grad_weights is None else self.grad_weights.reshape(steps.shape)
         is_unused = self.grad is None
         grad = widened(values).new_zeros(steps.shape) if is_unused else widened(self.grad) @ widened(values).mT
-        grad = drop(widened(grad, returned)) if steps.weights_are_dropped else widened(drop(widened(grad)), returned)
+        grad = drop(widened(grad, returned))
         if self.grad_signed is None:
             return grad
         grad_signed = widened(self.grad_signed[..., : steps.shape[-1]])

@@ -35,6 +35,10 @@ def _precise(steps: Spec, units: Spec) -> PreciseOutput:
     return PreciseOutput(_matrices(steps), units, constant(steps is not None and steps.dtype == torch.int16))
 
 
+def _incoming(grad: TensorSpec, grad_weights: Spec) -> Incoming:
+    return Incoming(matrices(grad), _matrices(grad_weights), has_weights=constant(grad_weights is not None))
+
+
 def _launcher(draft: Draft, mask: Mask, call: _Keyed) -> Launcher:
     if not have_kernel_shapes(call.input, call.values, call.bias) or call.dtype == torch.float64:
         raise Declined("no kernel takes these shapes or fp64")
@@ -73,7 +77,7 @@ def backward(draft: Draft, mask: Mask, call: AttentionBackward[TensorSpec], *res
     _check_saved(call)
     launcher.backward(
         Wanted(grad_values, [(grad_bias, call.input.shape), (None, ())], scores=grad_input),
-        Incoming(matrices(call.grad), _matrices(call.grad_weights), weights_are_dropped=constant(True)),
+        _incoming(call.grad, call.grad_weights),
         _precise(call.steps, call.units),
         Softmax(_logits(call), tops_ptr=call.tops, inverses_ptr=call.inverses),
         call.values,
@@ -101,8 +105,7 @@ def folded_forward(draft: Draft, mask: Mask, call: FoldedCall[TensorSpec], outpu
         bias=_matrices(call.bias, steps.bias_frame),
         second_bias=_matrices(call.second_bias, steps.second_bias_frame),
     )
-    dropped, undropped = (weights, None) if steps.weights_are_dropped else (None, weights)
-    written = Written(_matrices(dropped), _matrices(undropped), _matrices(signed))
+    written = Written(dropped=_matrices(weights), signed=_matrices(signed))
     launcher = Launcher(draft, mask, Problem(steps.shape, output.shape[-1], steps.dtype, steps.tf32))
     launcher.forward(output, written, _precise(precise_steps, precise_units), logits, call.values)
 
@@ -113,7 +116,7 @@ def folded_backward(draft: Draft, mask: Mask, call: FoldedBackward[TensorSpec], 
     steps, (grad_input, grad_values, grad_bias, grad_second_bias) = call.steps, results
     Launcher(draft, mask, Problem(steps.shape, call.grad.shape[-1], steps.dtype, steps.tf32)).backward(
         Wanted(grad_values, [(grad_bias, steps.bias_frame), (grad_second_bias, steps.second_bias_frame)], grad_input),
-        Incoming(matrices(call.grad), _matrices(call.grad_weights), constant(steps.weights_are_dropped)),
+        _incoming(call.grad, call.grad_weights),
         _precise(call.precise_steps, call.precise_units),
         Softmax(_scale_and_filling(steps, call.mask), signed=matrices(call.signed)),
         call.values,

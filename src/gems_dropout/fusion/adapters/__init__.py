@@ -1,1 +1,0 @@
-"""Fused forwards written by hand, for library code that reading cannot see through."""

@@ -1,0 +1,124 @@
+"""Says which module each dropout of a graph belongs to, and what became of it."""
+
+import collections
+import functools
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from gems_dropout.fusion.capture.choosing import expected_droppings, is_dropout
+from gems_dropout.fusion.capture.graphs import Outline
+from gems_dropout.fusion.matching.matcher import FusedCall
+from gems_dropout.fusion.matching.matches import Match
+from gems_dropout.fusion.matching.operations import operation_of, spelling
+from gems_dropout.fusion.records import INSIDE_ATTENTION, NO_PATTERN, Dropping, Route, Shortfall
+from gems_dropout.runtime import reasons
+from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.targets import target
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
+_DEPTH = re.compile(r"drop_?path|stochastic_?depth", re.IGNORECASE)
+_IN_THE_REPORT = {reasons.NOT_PLAIN: f"its tensors are not plain {target.device_type} tensors"}
+
+
+class _Fused(NamedTuple):
+    call: FusedCall
+    unfused: Dropping
+    shortfall: str | None
+
+    def dropping(self, declines: Mapping[FusedCall, Declined]) -> Dropping:
+        call, shortfall = self.call, self.shortfall
+        while declined := declines.get(call):
+            if not call.instead:
+                return self.unfused._replace(
+                    pattern=call.pattern, obstacle=_IN_THE_REPORT.get(declined.reason, declined.reason)
+                )
+            call, shortfall = call.instead[0], declined.reason if isinstance(declined, Shortfall) else shortfall
+        return Dropping(self.unfused.place, Route.FUSED, call.pattern, shortfall)
+
+
+def _droppings(entries: Iterable[Dropping | _Fused], declines: Mapping[FusedCall, Declined]) -> tuple[Dropping, ...]:
+    return tuple([each.dropping(declines) if isinstance(each, _Fused) else each for each in entries])
+
+
+def _as_written(node: Node, modules: list[torch.nn.Module]) -> tuple[Route, str | None] | None:
+    """None unless it drops."""
+    name, operation = spelling(node), operation_of(node).name
+    if operation in ("dropout that is off", "attention that drops nothing"):
+        return Route.IDLE, None
+    if name == "scaled_dot_product_attention":
+        return Route.STOCK, INSIDE_ATTENTION
+    if name == "dropout":
+        is_in_place = node.kwargs.get("inplace") or any(node.args[3:])
+        return (
+            Route.BACKEND,
+            NO_PATTERN if operation else "it works in place" if is_in_place else "its p is not between 0 and 1",
+        )
+    if "dropout" in name:
+        return Route.BACKEND, f"only plain dropout and stochastic depth are fused, and this is {name}"
+    names = [
+        *[each[2] for each in _FRAME.findall(node.stack_trace or "")[-1:]],
+        *[type(each).__name__ for each in modules[-1:]],
+    ]
+    return (Route.STOCK, NO_PATTERN) if operation in ("bernoulli", "rand") and any(map(_DEPTH.search, names)) else None
+
+
+class Outliner:
+    def __init__(self, root: torch.nn.Module) -> None:
+        self._named = {str(id(module)): (name, module) for name, module in root.named_modules()}
+        self._found: dict[Node, tuple[str, Dropping | _Fused]] = {}  # with the module's name
+        self._droppers: set[str] = set()  # the modules that call a dropout, which may be fused for a parent
+
+    def _callers(self, node: Node) -> list[tuple[str, torch.nn.Module]]:
+        """From the outermost on."""
+        keys = [key.partition("@")[0] for key in node.meta.get("nn_module_stack", ())]
+        return [self._named[key] for key in keys if key in self._named]
+
+    def _holder(self, nodes: Iterable[Node]) -> str:
+        """The name of the innermost module within which all were called."""
+        stacks = [[name for name, module in self._callers(node) if not is_dropout(module)] for node in nodes]
+        return ["", *[first for first, *others in zip(*stacks, strict=False) if {*others} <= {first}]][-1]
+
+    def _place(self, node: Node) -> str:
+        children = [name.rpartition(".")[2] for name, module in self._callers(node)[-1:] if is_dropout(module)]
+        frames = [each for each in _FRAME.findall(node.stack_trace or "") if not each[0].startswith("<")]
+        lines = [f"{os.path.basename(file)}:{line}" for file, line, _ in frames[-1:]]
+        what = f"its child {children[0]}" if children else spelling(node)
+        return " at ".join([what, *lines])
+
+    def note_droppings(self, graph: Graph) -> None:
+        """Before the graph is rewritten."""
+        for node in graph.nodes:
+            if written := _as_written(node, [module for _, module in self._callers(node)]):
+                self._found[node] = self._holder([node]), Dropping(self._place(node), written[0], obstacle=written[1])
+
+    def note_fused_calls(self, calls: Mapping[FusedCall, Match]) -> None:
+        for node, (name, dropping) in self._found.items():
+            if isinstance(dropping, Dropping) and (obstacles := node.meta.get("obstacles")):
+                self._found[node] = name, dropping._replace(obstacle=obstacles[-1].reason)
+        self._droppers = {name for name, _ in self._found.values()}
+        for call, match in calls.items():
+            unfused = self._found.get(match.draw, ("", Dropping(self._place(match.draw), Route.STOCK)))[1]
+            assert isinstance(unfused, Dropping)
+            shortfall = next(
+                (each.reason for each in match.draw.meta.get("obstacles", ()) if isinstance(each, Shortfall)), None
+            )
+            self._found[match.draw] = self._holder([match.draw, match.root]), _Fused(call, unfused, shortfall)
+
+    def outlines(self) -> dict[str, Outline]:
+        entries: dict[str, list] = collections.defaultdict(list)
+        for name, entry in self._found.values():
+            entries[name].append(entry)
+        for name, module in self._named.values():
+            if name not in entries and name not in self._droppers:  # It may have a dropout that it has not called.
+                entries[name] = [
+                    Dropping(each.place, Route.IDLE) for each in expected_droppings(module) if "child" in each.place
+                ]
+        return {
+            name: Outline(_droppings(entries[name], {}), functools.partial(_droppings, entries[name]))
+            for name, _ in self._named.values()
+        }

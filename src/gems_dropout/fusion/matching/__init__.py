@@ -1,0 +1,1 @@
+"""Finds patterns in a graph that Dynamo has captured, and puts fused ops in their place."""

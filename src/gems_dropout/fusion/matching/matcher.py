@@ -1,0 +1,108 @@
+"""Puts a fused call in the place of each match. Where that call declines, the nodes that it stands for run."""
+
+import dataclasses
+import operator
+import threading
+from collections.abc import Callable, Sequence
+
+from torch.fx import Graph, Node
+
+from gems_dropout.fusion.matching.effects import effects_of, note_effects
+from gems_dropout.fusion.matching.formulas import Found
+from gems_dropout.fusion.matching.matches import Match, Pattern, Replacement
+from gems_dropout.fusion.matching.normalise import normalise, symbols_of
+from gems_dropout.fusion.matching.subgraphs import program_of, subgraph
+from gems_dropout.runtime.declining import Declined
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.declines: dict[FusedCall, Declined] = {}  # Whoever runs a graph takes them out.
+
+
+thread = _Thread()
+
+
+@dataclasses.dataclass(eq=False)
+class FusedCall:
+    pattern: str
+    instead: list["FusedCall"]  # those that are tried if it declines
+
+
+def _or_unfused(call: FusedCall, unfused: Callable[..., object]) -> Callable[..., object]:
+    def or_unfused(result: object, *inputs: object) -> object:
+        if not isinstance(result, Declined):
+            return result
+        thread.declines[call] = result
+        return unfused(*inputs)
+
+    or_unfused.__module__ = "fused"
+    return or_unfused
+
+
+def _erase(node: Node) -> None:
+    """With the dead nodes that use it."""
+    while node.users:
+        _erase(next(iter(node.users)))
+    node.graph.erase_node(node)
+
+
+def _put_in(match: Match, replacement: Replacement, name: str, later_patterns: Sequence[Pattern]) -> FusedCall:
+    graph, results = match.root.graph, (match.root, *match.exposed)
+    inputs = [*dict.fromkeys([*match.inputs, *symbols_of(graph)])]
+    unfused = subgraph(match.nodes, inputs, results if match.exposed else match.root)
+    call = FusedCall(name, [*_rewrite(unfused, later_patterns)])
+    fused = graph.call_function(replacement.run, kwargs=dict(replacement.operands))
+    chosen = graph.call_function(_or_unfused(call, program_of(unfused).run), (fused, *inputs))
+    for at, result in enumerate(results):
+        new = graph.call_function(operator.getitem, (chosen, at)) if match.exposed else chosen
+        new.meta = {**result.meta, "effects": dataclasses.replace(effects_of(result), writes=frozenset(), is_new=True)}
+        result.replace_all_uses_with(new, lambda user: user not in match.nodes)
+    fused.meta = {**match.draw.meta, "effects": dataclasses.replace(effects_of(match.draw), writes=frozenset())}
+    for node in reversed(match.nodes):
+        _erase(node)
+    return call
+
+
+def _replace(match: Match, pattern: Pattern, later_patterns: Sequence[Pattern]) -> FusedCall | None:
+    graph = match.root.graph
+    match.place.append(marker := graph.call_function(tuple))
+    try:
+        with graph.inserting_before(marker):
+            replacement = pattern.replacement(match)
+            return replacement and _put_in(match, replacement, pattern.name, later_patterns)
+    finally:
+        graph.erase_node(marker)
+
+
+def _first_at(root: Node, pattern: Pattern, later_patterns: Sequence[Pattern]) -> dict[FusedCall, Match]:
+    declines = []
+    for match in map(Match, pattern.term.matches(root, Found())):
+        try:
+            is_sound = (pattern.may_expose or not match.exposed) and match.is_sound()
+            if is_sound and (call := _replace(match, pattern, later_patterns)):
+                return {call: match}
+        except Declined as declined:
+            declines.append((match.draw, declined.with_traceback(None)))
+    for draw, reason in declines[:1]:
+        draw.meta.setdefault("obstacles", []).append(reason)
+    return {}
+
+
+def _rewrite(graph: Graph, patterns: Sequence[Pattern]) -> dict[FusedCall, Match]:
+    calls: dict[FusedCall, Match] = {}
+    for at, pattern in enumerate(patterns):
+        for root in reversed(graph.nodes):  # So a longer match comes before a part of it.
+            if not effects_of(root).is_dead:
+                calls |= _first_at(root, pattern, patterns[at + 1 :])
+    return calls
+
+
+def fuse_graph(graph: Graph, patterns: Sequence[Pattern]) -> dict[FusedCall, Match]:
+    """In place, while Dynamo's guards can still take in what is asked of symbolic sizes. Earlier patterns go first.
+
+    Where a pattern declines, its reason is among the `obstacles` in the `meta` of the node that draws.
+    """
+    normalise(graph)
+    note_effects(graph)
+    return _rewrite(graph, patterns)

@@ -1,1 +1,0 @@
-"""Reads what a `forward` computes from its code, without running it."""
