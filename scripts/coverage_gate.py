@@ -18,7 +18,7 @@ GATES = {
     r"ops/test_(dropout_?|native_dropout|legacy_fused_dropout)\.py": ["ops/dropout.py"],
     r"ops/test_(native_dropout_backward|legacy_masked_scale)\.py": ["ops/native_dropout_backward.py"],
     **{rf"ops/test_{op}{end}\.py": [f"ops/{op}.py", "ops/common/noise.py"] for op in _NOISE_OPS for end in ("", "_")},
-    **{rf"ops/fused/test_{op}\.py": [f"ops/fused/{op}/*.py"] for op in _FUSED_OPS},
+    **{rf"ops/fused/test_{op}(_speed)?\.py": [f"ops/fused/{op}/*.py"] for op in _FUSED_OPS},
     r"ops/test_(scaled_dot_product_attention|sdpa_speed)\.py": ["ops/sdpa/*.py"],
     r"ops/fused/test_(dropout_attention|softmax_dropout_matmul)\.py": ["ops/attention/*.py"],
     "fusion/": ["fusion/**/*.py"],

@@ -219,7 +219,11 @@ def test_within_mc_dropout_its_own_code_runs_and_afterwards_a_graph():
 
 
 def test_a_warning_comes_in_each_call():
-    fused = gems_dropout.fuse(seeded(Block, lambda x: warnings.warn("careful", stacklevel=1) or x))
+    def warns(x):
+        warnings.warn("careful", stacklevel=1)
+        return x
+
+    fused = gems_dropout.fuse(seeded(Block, warns))
     for _ in range(2):
         with pytest.warns(UserWarning, match="careful"):
             fused(INPUT)

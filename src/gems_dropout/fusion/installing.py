@@ -22,7 +22,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 NOT_FUSED = "fuse() has not been called on it"
 EXCLUDED = "it is excluded"
-CHILD_EXCLUDED = "a module inside it is excluded"
+CHILD_EXCLUDED = "it holds a module that is excluded"
 BY_BLOCKS = "its blocks are captured one by one, and it runs as it is written"
 
 
@@ -68,9 +68,8 @@ def fuse_modules(
     marks = {each: vars(each).pop(MARK, None) for each in named.values()}
     for name, module in chosen.items():
         mark, found = marks[module], surveys[module]
-        record = records.get(id(module)) or keep_by_id(
-            records, module, dataclasses.replace(mark.record) if mark else Record()
-        )
+        inherited = dataclasses.replace(mark.record) if mark else Record()
+        record = records.get(id(module)) or keep_by_id(records, module, inherited)
         record.name, record.settings, record.is_automatic = name, settings, is_automatic
         record.expected, record.droppings, record.reason = found.expected, None, reasons[module]
         record.fallback = record.parents_reason = None
@@ -109,13 +108,11 @@ def fuse(model: Model, *, exclude: Iterable[str] = (), even_at_zero: bool = Fals
 
 
 def unfuse(model: Model) -> Model:
-    """Make each module of the model run its own code again."""
+    """Make each module of the model run its own code again. The report's counts start anew."""
     check_model(model)
     for module in model.modules():
         if vars(module).pop(MARK, None) or id(module) in records:
-            keep_by_id(
-                records, module, Record(reason=NOT_FUSED, expected=expected_droppings(module))
-            )  # The counts start again.
+            keep_by_id(records, module, Record(reason=NOT_FUSED, expected=expected_droppings(module)))
     return model
 
 

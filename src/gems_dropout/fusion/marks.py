@@ -117,17 +117,15 @@ class Mark:
         if not has_served_tensor(call):
             return f"it has no {target.device_type} tensor"
         if watched() is None or not is_watched(watched()):
-            name, child = next(
-                ((name, each) for name, each in module.named_modules() if name and is_watched(each)), ("", None)
-            )
+            children = ((name, each) for name, each in module.named_modules() if name and is_watched(each))
+            name, child = next(children, ("", None))
             self._watched = (lambda: None) if child is None else weakref.ref(child), name
         if name:
             return f"its child {name} is hooked or compiled"
         settings = self.record.settings
         self._alike = alike = self._cache.alike(module, settings)
-        return alike.refusal_of(call, self) or self._cache.capture(
-            call, alike, self, owner=self._owner, settings=settings
-        )
+        reason = alike.refusal_of(call, self)
+        return reason or self._cache.capture(call, alike, self, owner=self._owner, settings=settings)
 
     def _note_own_code(self, module: torch.nn.Module, reason: str | None) -> None:
         """There is no reason during a pause, which is not counted."""
@@ -151,12 +149,9 @@ class Mark:
                     tallies.append((record, outline, any(each.pattern for each in outline.droppings)))
         for record, outline, is_fused in tallies:
             record.droppings, record.reason = outline.after(declines) if declines else outline.droppings, None
-            for missed in (
-                [each for each in record.droppings if each.pattern and each.route is not Route.FUSED]
-                if declines
-                else ()
-            ):
-                record.fallback, is_fused = missed, False
+            for each in record.droppings if declines else ():
+                if each.pattern and each.route is not Route.FUSED:
+                    record.fallback, is_fused = each, False
             record.fused_calls += is_fused
             record.unfused_calls += not is_fused
 

@@ -79,6 +79,6 @@ def on_stocks_mask(
     planned = PlannedFunction(f"fused {name}", decide, counted=())  # The fusion report shows why a call was declined.
     # A warm call is spared making the struct.
     fields = ", ".join(operands.__match_args__)
-    fused = eval(f"lambda p, *, {fields}: call(None, p, {fields})", {"call": planned.__call__})
-    fused.__module__, fused.__name__ = "fused", name.replace(", ", "_").replace(" ", "_").lower()  # as a graph shows it
+    fused = eval(f"lambda p, *, {fields}: call(None, p, {fields})", {"call": planned.__call__, "__name__": __name__})
+    fused.__name__ = name.replace(", ", "_").replace(" ", "_").lower()  # as a graph shows it
     return fused

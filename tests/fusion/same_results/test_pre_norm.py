@@ -84,6 +84,51 @@ def test_otherwise_the_norm_runs_in_its_turn(block, launches, rest):
     assert "fused_dropout_kernel" in launches and "dropout_add_norm_kernel" not in launches
 
 
+_WRITTEN_OUT = {
+    "t5": "y = self.norm.weight * (x * torch.rsqrt(x.to(torch.float32).pow(2).mean(-1, keepdim=True) + 1e-6))",
+    "llama": "y = x.float()\ny = (y * (1e-5 + y.square().mean(-1, True)).rsqrt()).to(x.dtype) * self.norm.weight",
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("norm", _WRITTEN_OUT)
+def test_an_rms_norm_that_is_written_out(block, norm, dtype):
+    model, inputs = block(f"{_WRITTEN_OUT[norm]}\nreturn x + y").to(dtype), [each.to(dtype) for each in INPUTS]
+    fused = assert_faithful(model, *inputs, against_fp64=dtype != torch.float32)
+    assert patterns_run(fused) == {"dropout, residual, norm"}
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "return self.norm.weight * (x * torch.rsqrt(x.pow(2).mean(-2, keepdim=True) + 1e-6))",
+        "return self.norm.weight * (x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True) + 1e-6))",
+        "return self.norm.weight * (x * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6))",
+        "return self.norm.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + h.abs()))",
+        "return self.norm.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)).to(torch.int32) + x",
+        "return h * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))",
+        "return 2 * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))",
+        "v = x.pow(2).mean(-1, keepdim=True)\nreturn self.norm.weight * (x * torch.rsqrt(v + 1e-6)) + v",
+    ],
+)
+def test_what_only_looks_like_an_rms_norm(block, rest):
+    assert patterns_run(assert_faithful(block(rest), *INPUTS)) == {"dropout, residual"}
+
+
+@pytest.mark.parametrize(
+    ("rest", "is_unbound"),
+    [
+        ("a, b = x.tanh().view(2, -1)\nreturn a * b", True),
+        ("y = (x * 2).view(2, -1)\na, b = y[0], y[1]\na += 1\nreturn a * b", False),
+        ("y = x.tanh().view(2, -1)\nreturn y[0], y[1]", False),
+        ("y = x.tanh()\nreturn y[0] * y[1]", False),
+        ("y = x.tanh().view(2, -1)\nwith torch.no_grad():\n    a = y[0]\nreturn a * y[1]", False),
+    ],
+)
+def test_a_tensor_that_is_unpacked_has_one_gradient(block, rest, is_unbound):
+    assert ("unbind" in gems_dropout.fused_code(assert_faithful(block(rest), *INPUTS))) == is_unbound
+
+
 def test_a_sum_that_is_written_after_its_norm_stays_apart(block):
     """Under autocast on a GPU the norm saves a cast, so stock allows this."""
     fused = gems_dropout.fuse(block("y = self.norm(x)\nx += y\nreturn x"))

@@ -7,14 +7,13 @@ import warnings
 import numpy as np
 import pytest
 import torch
-import transformers
 import triton
 import triton.language as tl
 from torch.utils.checkpoint import checkpoint
 from triton.runtime import interpreter
 
 from gems_dropout.explicit import partitioner
-from gems_dropout.runtime.private import inductor_private, torch_private, transformers_private, triton_private
+from gems_dropout.runtime.private import inductor_private, torch_private, triton_private
 from helpers import ON_GPU, leaf, output_of, values
 
 
@@ -33,23 +32,6 @@ def test_a_storages_owners_are_counted():
     assert not torch_private.has_one_tensor(storage)
     del view
     assert torch_private.has_one_tensor(storage)
-
-
-def test_a_reference_from_python_is_told_from_one_that_autograd_holds():
-    tensors = [leaf(3).exp(), values(3)]
-    result = tensors[0].sin()
-    assert not torch_private.is_any_held_elsewhere(tensors)
-    for at in range(2):
-        holder = [tensors[at]]
-        assert torch_private.is_any_held_elsewhere(tensors)
-        holder.clear()
-    assert not torch_private.has_custom_backward(result)
-
-
-def test_autograds_nodes_are_counted():
-    x, before = leaf(3), torch_private.nodes_made()
-    x.sin().cos()
-    assert torch_private.nodes_made() == before + 2
 
 
 def test_an_ops_arguments_are_named():
@@ -115,15 +97,34 @@ def test_a_checkpoint_shows_its_frame():
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
 def test_each_kind_of_hook_shows(kind):
     def is_only_forward():
-        return eval(torch_private.IS_ONLY_FORWARD, {"own": vars(module), **torch_private.GLOBAL_HOOKS})
+        return not (torch_private.has_hooks(module) or any(torch_private.GLOBAL_HOOKS))
 
     module, everywhere = torch.nn.Tanh(), torch.nn.modules.module
     for register in getattr(module, f"register_{kind}_hook"), getattr(everywhere, f"register_module_{kind}_hook"):
         assert is_only_forward()
         with register(print):
             assert not is_only_forward()
-    module.compile()
-    assert not is_only_forward() and torch.nn.Module.__call__ is torch_private.MODULE_CALL
+    assert torch.nn.Module.__call__ is torch_private.MODULE_CALL
+
+
+def test_a_compiled_module_shows():
+    plain, in_place = torch.nn.Tanh(), torch.nn.Tanh()
+    in_place.compile()
+    assert [*map(torch_private.is_compiled, (plain, in_place, torch.compile(plain)))] == [False, True, True]
+
+
+def test_the_end_of_a_recomputation_is_known():
+    seen = []
+
+    def block(x):
+        try:
+            return x.sin()
+        except Exception as error:
+            seen.append(torch_private.ends_recomputation(error))
+            raise
+
+    checkpoint(block, leaf(8), use_reentrant=False).sum().backward()
+    assert seen == [True] and not torch_private.ends_recomputation(RuntimeError())
 
 
 def test_a_modules_members_are_where_we_look():
@@ -132,7 +133,6 @@ def test_a_modules_members_are_where_we_look():
     assert own[torch_private.PARAMETERS]["bias"] is module.bias and own[torch_private.CHILDREN] == {
         "child": module.child
     }
-    assert own[torch_private.BUFFERS]["running_var"] is module.running_var
 
 
 def test_builtins_are_pytorchs_own_functions():
@@ -207,13 +207,6 @@ def test_a_backward_tells_whether_it_may_ask_for_any_gradient():
     total.backward()
     torch.autograd.grad(total, input)
     assert seen == [True, False]
-
-
-def test_a_config_of_transformers_names_its_attention():
-    module = torch.nn.Module()
-    assert transformers_private.attention_implementation(module) is None
-    module.config = transformers.BertConfig(attn_implementation="eager")
-    assert transformers_private.attention_implementation(module) == "eager"
 
 
 def test_a_tensors_hooks_can_be_seen_before_there_are_any():

@@ -1,5 +1,6 @@
 """Guesses which modules drop, and which are worth capturing. A wrong guess costs time, and changes no result."""
 
+import inspect
 import re
 import types
 import weakref
@@ -42,9 +43,8 @@ def _telling_names(first: types.FunctionType, kind: type) -> str:
             packages = [each for each in named if type(each) is types.ModuleType]
             named += [vars(package).get(name) for package in packages for name in own]
             functions = {each for each in named if type(each) is types.FunctionType} - seen
-            waiting += (
-                new := {each for each in functions if each.__globals__ is first.__globals__ or not _is_torchs(each)}
-            )
+            new = {each for each in functions if each.__globals__ is first.__globals__ or not _is_torchs(each)}
+            waiting += new
             seen |= new
         _names_by_function[first] = " ".join(each for each in names if _DROPS.search(each) or _ATTENDS.search(each))
     return _names_by_function[first]
@@ -83,9 +83,7 @@ def expected_droppings(module: torch.nn.Module) -> tuple[Dropping, ...]:
     children = dict(_own_children(module))
     if found := [_dropping_of_child(name, child) for name, child in children.items() if is_dropout(child)]:
         return tuple(found)
-    functions = [
-        each for each in (forward_of(type(module)), *vars(module).values()) if type(each) is types.FunctionType
-    ]
+    functions = filter(inspect.isfunction, (forward_of(type(module)), *vars(module).values()))
     names = [name for each in functions for name in _telling_names(each, type(module)).split()]
     if not (names := [name for name in names if name not in children]):
         return ()

@@ -74,8 +74,7 @@ class CapturedGraph:
         return None
 
     def _stack_of(self, error: Exception) -> str:
-        lines = [
-            line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == GRAPHS_FILE
-        ]
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == GRAPHS_FILE]
         names = re.findall(r"\w+", self.text.split("\n")[lines[0] - 1]) if lines else []
         return next((self.stacks[name] for name in names if name in self.stacks), "")

@@ -29,11 +29,7 @@ def obstacle_in_the_process() -> str | None:
     if "training" in vars(torch.nn.Module):
         return "mc_dropout decides what drops"
     if (present := _present(torch)) != _STOCKS:
-        return next(
-            f"{name} has been replaced"
-            for name, *pair in zip(_BUILTINS, present, _STOCKS, strict=True)
-            if pair[0] is not pair[1]
-        )
+        return f"{_BUILTINS[[*map(operator.is_, present, _STOCKS)].index(False)]} has been replaced"
     return None
 
 
@@ -46,14 +42,10 @@ def own_guard(classes: Iterable[type], traced: Iterable[CodeType]) -> Callable[[
     """Whether each method of those classes that was traced is still the same."""
     traced_ids, scope, tests = set(map(id, traced)), dict[str, Any](), ["True"]
     for kind in classes:
-        methods = {
-            name: each
-            for base in reversed(kind.__mro__)
-            for name, each in vars(base).items()
-            if inspect.isfunction(each)
-        }
-        for name, method in methods.items():
-            if (id(method.__code__) in traced_ids or name == "__call__") and name.isidentifier():
+        attributes = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
+        for name, method in attributes.items():
+            is_a_method = inspect.isfunction(method) and name.isidentifier()
+            if is_a_method and (id(method.__code__) in traced_ids or name == "__call__"):
                 at = len(tests)
                 scope |= {f"kind{at}": kind, f"method{at}": method, f"code{at}": method.__code__}
                 tests.append(f"kind{at}.{name} is method{at} and method{at}.__code__ is code{at}")

@@ -34,9 +34,8 @@ class _Fused(NamedTuple):
         call, shortfall = self.call, self.shortfall
         while declined := declines.get(call):
             if not call.instead:
-                return self.unfused._replace(
-                    pattern=call.pattern, obstacle=_IN_THE_REPORT.get(declined.reason, declined.reason)
-                )
+                obstacle = _IN_THE_REPORT.get(declined.reason, declined.reason)
+                return self.unfused._replace(pattern=call.pattern, obstacle=obstacle)
             call, shortfall = call.instead[0], declined.reason if isinstance(declined, Shortfall) else shortfall
         return Dropping(self.unfused.place, Route.FUSED, call.pattern, shortfall)
 
@@ -54,16 +53,12 @@ def _as_written(node: Node, modules: list[torch.nn.Module]) -> tuple[Route, str 
         return Route.STOCK, INSIDE_ATTENTION
     if name == "dropout":
         is_in_place = node.kwargs.get("inplace") or any(node.args[3:])
-        return (
-            Route.BACKEND,
-            NO_PATTERN if operation else "it works in place" if is_in_place else "its p is not between 0 and 1",
-        )
+        oddity = "it works in place" if is_in_place else "its p is not between 0 and 1"
+        return Route.BACKEND, NO_PATTERN if operation else oddity
     if "dropout" in name:
         return Route.BACKEND, f"only plain dropout and stochastic depth are fused, and this is {name}"
-    names = [
-        *[each[2] for each in _FRAME.findall(node.stack_trace or "")[-1:]],
-        *[type(each).__name__ for each in modules[-1:]],
-    ]
+    functions = [function for _, _, function in _FRAME.findall(node.stack_trace or "")]
+    names = [*functions[-1:], *[type(each).__name__ for each in modules[-1:]]]
     return (Route.STOCK, NO_PATTERN) if operation in ("bernoulli", "rand") and any(map(_DEPTH.search, names)) else None
 
 
@@ -104,9 +99,8 @@ class Outliner:
         for call, match in calls.items():
             unfused = self._found.get(match.draw, ("", Dropping(self._place(match.draw), Route.STOCK)))[1]
             assert isinstance(unfused, Dropping)
-            shortfall = next(
-                (each.reason for each in match.draw.meta.get("obstacles", ()) if isinstance(each, Shortfall)), None
-            )
+            obstacles = match.draw.meta.get("obstacles", ())
+            shortfall = next((each.reason for each in obstacles if isinstance(each, Shortfall)), None)
             self._found[match.draw] = self._holder([match.draw, match.root]), _Fused(call, unfused, shortfall)
 
     def outlines(self) -> dict[str, Outline]:
@@ -115,9 +109,8 @@ class Outliner:
             entries[name].append(entry)
         for name, module in self._named.values():
             if name not in entries and name not in self._droppers:  # It may have a dropout that it has not called.
-                entries[name] = [
-                    Dropping(each.place, Route.IDLE) for each in expected_droppings(module) if "child" in each.place
-                ]
+                places = [each.place for each in expected_droppings(module)]
+                entries[name] = [Dropping(place, Route.IDLE) for place in places if "child" in place]
         return {
             name: Outline(_droppings(entries[name], {}), functools.partial(_droppings, entries[name]))
             for name, _ in self._named.values()

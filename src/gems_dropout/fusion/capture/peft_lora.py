@@ -33,12 +33,8 @@ def hides_its_base(call: Call) -> bool:
     """In any other state peft may do something else first, or look into the base."""
     layer, *inputs = call.arguments
     base = vars(layer)[CHILDREN]["base_layer"]
-    if (
-        type(base) is torch.nn.Linear
-        and not is_watched(base)
-        and "forward" not in vars(base)
-        and type(base.weight) is torch.nn.Parameter
-    ):
+    is_bare = type(base) is torch.nn.Linear and not is_watched(base) and "forward" not in vars(base)
+    if is_bare and type(base.weight) is torch.nn.Parameter:
         return False
     return len(inputs) == 1 and not (call.keywords or layer.disable_adapters or layer.merged or layer.lora_variant)
 

@@ -19,7 +19,7 @@ from gems_dropout.fusion.capture.guards import own_guard
 from gems_dropout.fusion.capture.outlines import Outliner
 from gems_dropout.fusion.catalogue import patterns_for
 from gems_dropout.fusion.matching import matcher
-from gems_dropout.fusion.matching.effects import effects_of
+from gems_dropout.fusion.matching.effects import effects_of, memory_of
 from gems_dropout.fusion.matching.subgraphs import program_of, subgraph
 from gems_dropout.fusion.matching.switches import SWITCHES, undone_on_error
 from gems_dropout.fusion.settings import Settings
@@ -66,11 +66,6 @@ def _check_node(node: Node) -> None:
         raise Declined(f"its graph has {name}, whose effects are not known")
 
 
-def _undoing_switches(run: Callable[..., object], *inputs: object) -> object:
-    with undone_on_error():
-        return run(*inputs)
-
-
 class _Rules:
     def __init__(self, module: torch.nn.Module, settings: Settings, hidden: type) -> None:
         self._module, self._settings, self._hidden = module, settings, hidden
@@ -113,29 +108,19 @@ class _Rules:
             state = {*map(id, self._module.parameters()), *map(id, self._module.buffers())}
             for node, input in zip(placeholders, inputs, strict=True):
                 node.meta["is_state"] = id(input) in state
-            calls = [
-                each
-                for each in module.graph.nodes
-                if each.op.startswith("call") and each.target is not dynamo_private.LOG_API_USAGE
-            ]
+            calls = [each for each in module.graph.nodes if each.op.startswith("call")]
+            calls = [each for each in calls if each.target is not dynamo_private.LOG_API_USAGE]
             self.graph = graph = subgraph(calls, placeholders, module.graph.output_node().args[0])
             self.outliner.note_droppings(graph)
             self.outliner.note_fused_calls(matcher.fuse_graph(graph, patterns_for(self._settings)))
         run, self.text = program_of(graph)
-        return (
-            functools.partial(_undoing_switches, run)
-            if any(effects_of(each).is_switch for each in graph.nodes)
-            else run
-        )
+        has_switches = any(effects_of(each).is_switch for each in graph.nodes)
+        return undone_on_error()(run) if has_switches else run
 
 
 def _handles_errors(codes: Iterable[types.CodeType]) -> bool:
-    return any(
-        each.opname in _HANDLERS
-        for code in set(codes)
-        if not code.co_filename.startswith(torch.__path__[0] + os.sep)
-        for each in dis.get_instructions(code)
-    )
+    programs = {each for each in codes if not each.co_filename.startswith(torch.__path__[0] + os.sep)}
+    return any(each.opname in _HANDLERS for code in programs for each in dis.get_instructions(code))
 
 
 def _take_declines() -> dict:
@@ -154,7 +139,7 @@ def _captured(call: Call, rules: _Rules, history: dict) -> CapturedGraph | Decli
     if frame.draws_in_python:
         return Declined("it draws from Python's generator")
     nodes, inputs = rules.graph.nodes, rules.graph.find_nodes(op="placeholder")
-    writes_inputs = any(memory.writers for each in inputs for memory in effects_of(each).memory)
+    writes_inputs = any(each.writers for each in memory_of(inputs))
     if writes_inputs and (frame.has_side_effects or _handles_errors(frame.traced_code)):
         return Declined("it writes its inputs or buffers, so it could not run again to deal with an error")
     return CapturedGraph(

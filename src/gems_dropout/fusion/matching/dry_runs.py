@@ -54,9 +54,8 @@ def _fake(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return dynamo_private.hint(value)
     shape, strides = ([*map(dynamo_private.hint, each)] for each in (value.shape, value.stride()))
-    return torch.empty_strided(
-        shape, strides, dtype=value.dtype, device=value.device, requires_grad=value.requires_grad
-    )
+    fake = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
+    return fake.requires_grad_(value.requires_grad)
 
 
 def _call(node: Node, arguments: Any, keywords: Any) -> object:

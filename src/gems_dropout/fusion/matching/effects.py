@@ -42,6 +42,10 @@ def effects_of(node: Node) -> Effects:
     return node.meta.get("effects") or Effects()
 
 
+def memory_of(nodes: Iterable[Node]) -> set[Memory]:
+    return {memory for each in nodes for memory in effects_of(each).memory}
+
+
 class _Storages:
     def __init__(self, inputs: Iterable[torch.Tensor]) -> None:
         given = frozenset([Memory(is_shared=True)])
@@ -90,9 +94,8 @@ def note_effects(graph: Graph) -> None:
         switches += is_switch
         for memory in writes:
             memory.writers.add(position)
-    for returned in graph.output_node().all_input_nodes:
-        for memory in effects_of(returned).memory:
-            memory.is_shared = True
+    for memory in memory_of(graph.output_node().all_input_nodes):
+        memory.is_shared = True
     for node in [each.node for each in reversed(steps)]:
         effects = effects_of(node)
         is_pure = not (effects.writes or effects.draws_on or effects.is_switch)

@@ -110,9 +110,8 @@ class _Repeated(Term):
         later = found.names.get(self._name, ())
         if self._most:
             earlier = _Repeated(self._name, self._start, self._step, self._most - 1)
-            yield from self._step(earlier).matches(
-                value, found._replace(names={**found.names, self._name: (value, *later)})
-            )
+            with_this_step = found._replace(names={**found.names, self._name: (value, *later)})
+            yield from self._step(earlier).matches(value, with_this_step)
         yield from self._start.matches(value, found._replace(names={**found.names, self._name: later}))
 
 
@@ -124,6 +123,7 @@ def _word(name: str) -> Callable[..., Term]:
 dropout, sdpa, linear, activation, norm = map(_word, ("dropout", "sdpa", "linear", "activation", "norm"))
 cast, view, softmax, matmul, baddbmm, fill = map(_word, ("cast", "view", "softmax", "matmul", "baddbmm", "fill"))
 empty, rand, bernoulli, floor = map(_word, ("empty", "rand", "bernoulli", "floor"))
+square, row_mean, rsqrt = map(_word, ("square", "row mean", "rsqrt"))
 
 
 def optional(step: Callable[[Term], Term], input: Term) -> Term:

@@ -1,18 +1,14 @@
 """A pattern, a place where its formula fits, and what the graph proves about that place."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
-from gems_dropout.fusion.matching.effects import Memory, effects_of, live_users
+from gems_dropout.fusion.matching.effects import effects_of, live_users, memory_of
 from gems_dropout.fusion.matching.formulas import Found, Term
 from gems_dropout.fusion.matching.operations import example, operation_of
-
-
-def _memory_of(nodes: Collection[Node]) -> set[Memory]:
-    return {memory for each in nodes for memory in effects_of(each).memory}
 
 
 class Match:
@@ -39,10 +35,10 @@ class Match:
 
     def _hides_a_write(self) -> bool:
         """The fused call writes nothing, so nobody else may see what these nodes write."""
-        seen = _memory_of([each for each in self.inputs if not self._owns(each)])
+        seen = memory_of([each for each in self.inputs if not self._owns(each)])
         writers = [each for each in self.nodes if effects_of(each).writes]
         return any(
-            effects_of(node).writes & (seen | _memory_of([each for each in self.exposed if each < node]))
+            effects_of(node).writes & (seen | memory_of([each for each in self.exposed if each < node]))
             for node in writers
         )
 
@@ -50,7 +46,7 @@ class Match:
         """Whether one call at its place gives what its nodes give in their turns."""
         if any(each in self.nodes for each in self._operands) or self._hides_a_write():
             return False
-        memory, node = _memory_of([*self.nodes, *self.inputs]), self.nodes[0]
+        memory, node = memory_of([*self.nodes, *self.inputs]), self.nodes[0]
         while (node := node.next) is not self.root.next:
             effects = effects_of(node)
             draws_between = effects.draws_on and self.draw < node <= self.place

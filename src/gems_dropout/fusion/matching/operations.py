@@ -116,11 +116,8 @@ def _softmax(node: Node, input: Node, dim: object = None, *rest: object, **named
 
 
 def _matmul(node: Node, input: Node, other: Node) -> Operation:
-    return (
-        Operation("matmul", (input, other, False))
-        if min(example(each).dim() for each in (input, other)) > 1
-        else UNKNOWN
-    )
+    are_matrices = min(example(each).dim() for each in (input, other)) > 1
+    return Operation("matmul", (input, other, False)) if are_matrices else UNKNOWN
 
 
 def _einsum(node: Node, equation: object, left: Node, right: Node) -> Operation:
@@ -144,12 +141,24 @@ def _constant(value: Any) -> Any:
     return value
 
 
-def _where(node: Node, first: Node, second: object, other: object) -> Operation:
+def _masked_fill(node: Node, input: object, mask: object, value: object) -> Operation:
     """A fill's last argument is the mask's value where it fills."""
+    return Operation("fill", (input, mask, _constant(value), True))
+
+
+def _where(node: Node, first: Node, second: object, other: object) -> Operation:
     condition, input = (second, first) if node.op == "call_method" else (first, second)
     if is_tensor(input) and example(input).dim():
         return Operation("fill", (input, condition, _constant(other), False))
-    return Operation("fill", (other, condition, _constant(input), True))
+    return _masked_fill(node, other, condition, input)
+
+
+def _mean(node: Node, input: Node, dim: object = None, keepdim: object = False) -> Operation:
+    return Operation("row mean", (input,)) if dim in (-1, (-1,), [-1]) and keepdim else UNKNOWN
+
+
+def _unary(name: str) -> Callable[..., Operation]:
+    return lambda node, input: Operation(name, (input,))
 
 
 def _binary(name: str) -> Callable[..., Operation]:
@@ -175,15 +184,16 @@ _SPELLINGS: dict[str, Callable[..., Operation]] = {
     **dict.fromkeys(["matmul", "bmm"], _matmul),
     "einsum": _einsum,
     "baddbmm": _baddbmm,
-    **dict.fromkeys(
-        ["masked_fill", "masked_fill_"],
-        lambda node, input, mask, value: Operation("fill", (input, mask, _constant(value), True)),
-    ),
+    **dict.fromkeys(["masked_fill", "masked_fill_"], _masked_fill),
     "where": _where,
     **dict.fromkeys(["empty", "new_empty"], lambda *sizes, **settings: Operation("empty")),
     "rand": lambda *sizes, dtype=None, device=None: Operation("rand"),
     "bernoulli_": lambda node, input, p: Operation("bernoulli", (input, p)),
-    **dict.fromkeys(["floor", "floor_"], lambda node, input: Operation("floor", (input,))),
+    **dict.fromkeys(["floor", "floor_"], _unary("floor")),
+    "square": _unary("square"),
+    "pow": lambda node, input, exponent: Operation("square", (input,)) if exponent == 2 else UNKNOWN,
+    "mean": _mean,
+    "rsqrt": _unary("rsqrt"),
 }
 
 

@@ -11,6 +11,8 @@ from torch.fx.node import map_arg
 from gems_dropout.fusion.matching.switches import SWITCHES
 from gems_dropout.fusion.records import GRAPHS_FILE
 
+_PREFIXES = {"torch": "stock", "gems_dropout": "fused"}  # of a package's functions in a listing
+
 
 def subgraph(nodes: Sequence[Node], inputs: Sequence[Node], results: Any) -> Graph:
     """`results` is a node, or a tuple of nodes."""
@@ -34,10 +36,10 @@ class Program(NamedTuple):
 
 def _bound(function: Any) -> Callable[..., object]:
     """FX would look PyTorch's up by name on each call, and find what a library has wrapped it in a second time."""
-    if not getattr(function, "__module__", None) or function.__module__.partition(".")[0] != "torch":
+    if not (prefix := _PREFIXES.get(str(getattr(function, "__module__", None)).partition(".")[0])):
         return function
     bound = functools.partial(function)
-    vars(bound).update(__name__=function.__name__, __module__="stock")
+    vars(bound).update(__name__=function.__name__.lstrip("_"), __module__=prefix)
     return bound
 
 

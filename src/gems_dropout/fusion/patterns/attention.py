@@ -97,10 +97,8 @@ def _working_frame(match: Match, operands: list[Operand]) -> Node | None:
     """The scores in the shape that all operands suit. One that broadcasts suits only the shape that it met."""
     frames = [each.frame for each in operands if not _has_its_frames_shape(each)] or [match.scores]
     frame, weights = example(frames[0]).shape, example(weights_in_product(match)).shape
-    scores, (queries, keys, values) = (
-        example(match.scores).shape,
-        map(example, (match.queries, match.keys, match.values)),
-    )
+    scores = example(match.scores).shape
+    queries, keys, values = map(example, (match.queries, match.keys, match.values))
     are_whole = queries.shape[:-2] == scores[:-2] and (frame == scores or keys.shape[:-2] == scores[:-2])
     are_whole = are_whole and (frame == weights or values.shape[:-2] == weights[:-2])
     return frames[0] if are_whole and all(example(each).shape == frame for each in frames) else None
@@ -117,7 +115,7 @@ def _order_in_memory(match: Match) -> Ints | None:
     (permuted, *others), order = live_users(match.root), [*range(example(match.root).dim())]
     dims: Any = permuted.args[1:] if len(permuted.args) != 2 else permuted.args[1]
     users = live_users(permuted)
-    if others or len(users) != 1 or spelling(users[0]) not in ("contiguous", "reshape") or permuted.kwargs:
+    if others or len(users) != 1 or spelling(users[0]) not in ("contiguous", "reshape", "flatten") or permuted.kwargs:
         return None
     if spelling(permuted) == "transpose":
         order[dims[0]], order[dims[1]] = order[dims[1]], order[dims[0]]
@@ -131,9 +129,8 @@ def _biases(match: Match, steps: Steps, frame: Node) -> list[Node | None]:
     saved = []
     for tensor, own_frame in sorted(steps.biases, key=lambda each: not example(each.tensor).requires_grad):
         dtype = example(own_frame if example(own_frame).dtype.itemsize == 2 else tensor).dtype
-        saved.append(
-            _as_saved(match, tensor, dtype, given=match.call(_compact, _in_frame(match, tensor, frame, own_frame)))
-        )
+        given = match.call(_compact, _in_frame(match, tensor, frame, own_frame))
+        saved.append(_as_saved(match, tensor, dtype, given=given))
     if len(saved) == 2 and all(example(each.tensor).requires_grad for each in steps.biases):
         saved = [match.call(operator.add, *saved)]
     return [*saved, None, None][:2]
@@ -170,9 +167,6 @@ def attention(*, shape: Ints | None, copies_output: bool, **operands: Any) -> An
     return output.clone() if copies_output else output
 
 
-attention.__module__ = "fused"
-
-
 def _replacement(match: Match) -> Replacement | None:
     steps = _all_steps(match)
     frame = steps and _working_frame(match, [*steps.biases, *([steps.fill.mask] if steps.fill else [])])
@@ -184,6 +178,7 @@ def _replacement(match: Match) -> Replacement | None:
         for tensor, own_frame in ((match.queries, match.scores), (match.keys, match.scores), (match.values, weights))
     )
     bias, second_bias = _biases(match, steps, frame)
+    logits = steps.fill.mask.frame if steps.fill else steps.biases[-1].frame if bias else frame
     is_reshaped, copies_output = example(frame).shape != example(weights).shape, match.needs_copy(match.root)
     operands = {
         "p": match.p,
@@ -194,9 +189,7 @@ def _replacement(match: Match) -> Replacement | None:
         "second_bias": second_bias,
         "seen": _seen(match, steps, frame),
         "filler": float(steps.fill.value) if steps.fill else 0.0,
-        "logits_dtype": example(
-            steps.fill.mask.frame if steps.fill else steps.biases[-1].frame if bias else frame
-        ).dtype,
+        "logits_dtype": example(logits).dtype,
         "scale": steps.scale(match),
         "dropped_dtype": example(match.dropped).dtype,
         "order": None if is_reshaped or not match.is_private(match.root) else _order_in_memory(match),

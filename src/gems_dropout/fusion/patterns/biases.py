@@ -27,7 +27,7 @@ def _after_linear(run: Callable[..., object], *, adds_bias: bool) -> Callable[..
             refusals[features.shape] = result
         return result
 
-    fused.__name__, fused.__module__ = f"linear_{run.__name__}", run.__module__
+    fused.__name__ = f"linear_{run.__name__}"
     return fused
 
 

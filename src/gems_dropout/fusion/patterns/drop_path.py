@@ -7,18 +7,8 @@ import operator
 import torch
 from torch.fx import Node
 
-from gems_dropout.fusion.matching.formulas import (
-    NONE,
-    Either,
-    Name,
-    Term,
-    bernoulli,
-    empty,
-    floor,
-    optional,
-    rand,
-    term_of,
-)
+from gems_dropout.fusion.matching import formulas as words
+from gems_dropout.fusion.matching.formulas import NONE, Either, Name, Term, optional, term_of
 from gems_dropout.fusion.matching.matches import Match, Pattern, Replacement
 from gems_dropout.fusion.matching.operations import example, is_number, is_tensor
 from gems_dropout.fusion.patterns.residual import Added, added
@@ -37,10 +27,10 @@ NAME = "drop path, residual"
 
 def drop_path(input: Term, keep: Name, noise: Name, rescaled: Name, uniform: Name) -> Term:
     """`keep` is the probability of keeping a sample."""
-    ones_and_zeros = noise(bernoulli(empty(), keep))
+    ones_and_zeros = noise(words.bernoulli(words.empty(), keep))
     return Either(
         input * Either(rescaled(ones_and_zeros / keep), ones_and_zeros),
-        (input / keep) * noise(floor(uniform(rand()) + keep)),
+        (input / keep) * noise(words.floor(uniform(words.rand()) + keep)),
     )
 
 

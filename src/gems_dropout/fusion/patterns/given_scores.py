@@ -11,20 +11,14 @@ from gems_dropout.fusion.matching.formulas import term_of
 from gems_dropout.fusion.matching.matches import Match, Pattern, Replacement
 from gems_dropout.fusion.matching.normalise import shape_of
 from gems_dropout.fusion.matching.operations import example, is_tensor
-from gems_dropout.fusion.patterns.attention_steps import (
-    Operand,
-    Steps,
-    formula,
-    saved_mask,
-    steps_of,
-    weights_in_product,
-)
-from gems_dropout.fusion.patterns.given_scores_speed import Work, check_speed
+from gems_dropout.fusion.patterns import attention_steps
+from gems_dropout.fusion.patterns.attention_steps import Operand, Steps, saved_mask, steps_of, weights_in_product
 from gems_dropout.fusion.patterns.returned_weights import Attended, output_made_from_weights
 from gems_dropout.ops.attention.problem import MAX_WIDTH, Problem
 from gems_dropout.ops.common.structs import Struct, T
 from gems_dropout.ops.fused.softmax_dropout_matmul import FOLDED_ATTENTION, FoldedCall
 from gems_dropout.ops.fused.softmax_dropout_matmul.folded import Folding
+from gems_dropout.ops.fused.softmax_dropout_matmul.speed import Work, check_speed
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.floats import rounded, uses_tf32
 from gems_dropout.runtime.plan import Ints, TensorSpec
@@ -81,12 +75,9 @@ def softmax_dropout_matmul(*, p: float, values: Tensor, copies_values: bool, **o
     output, weights, signed = result
     if not any(each is not None and each.requires_grad for each in map(operands.get, ("input", "bias", "second_bias"))):
         return output, weights.detach()
-    return output_made_from_weights(
-        Attended(output, weights, signed, values, 1 / (1 - p))
-    ) if weights.requires_grad else output, weights
-
-
-softmax_dropout_matmul.__module__ = "fused"
+    if weights.requires_grad:
+        output = output_made_from_weights(Attended(output, weights, signed, values, 1 / (1 - p)))
+    return output, weights
 
 
 def _with_frame(name: str, operand: Operand | None) -> dict[str, object]:
@@ -133,4 +124,4 @@ def _replacement(match: Match) -> Replacement | None:
     return Replacement(softmax_dropout_matmul, operands)
 
 
-PATTERNS = [Pattern(NAME, term_of(formula), _replacement, may_expose=True)]
+PATTERNS = [Pattern(NAME, term_of(attention_steps.formula), _replacement, may_expose=True)]

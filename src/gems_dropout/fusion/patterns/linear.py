@@ -41,9 +41,8 @@ class Projected(Struct, Generic[T]):
         if not weight or weight.shape[1:] != input.shape[-1:] or (bias and bias.shape != weight.shape[:1]):
             raise Declined("the shapes of its input and its Linear do not go together")
         dtypes = {dtype, weight.dtype, (bias or weight).dtype}
-        if len({arithmetic_type(each) for each in (input.dtype, *dtypes)}) > 1 or (
-            len(dtypes) > 1 and not self.autocast
-        ):
+        is_mixed = len({arithmetic_type(each) for each in (input.dtype, *dtypes)}) > 1
+        if is_mixed or (len(dtypes) > 1 and not self.autocast):
             raise Declined("the dtypes of its input and its Linear do not go together")
         cast = TensorSpec(input.slot, dtype, input.shape, preserved_strides(input.shape, input.strides))
         return self.autocast or dtype, input if dtype == input.dtype else cast
@@ -67,9 +66,7 @@ def projected(match: Match) -> dict[str, object]:
 
 def _replacement(match: Match) -> Replacement | None:
     weight, dtype = example(match.weight), example(match.root).dtype
-    if weight.dim() != 2 or not (
-        0 < weight.shape[0] <= MAX_NARROW_OUTPUTS or match.goes_only_into_a_linear(match.root)
-    ):
+    if weight.dim() != 2 or not (0 < len(weight) <= MAX_NARROW_OUTPUTS or match.goes_only_into_a_linear(match.root)):
         return None
     is_weight_saved_by_stock = weight.dtype == dtype and example(match.input).requires_grad
     operands = {

@@ -47,9 +47,6 @@ def attention(*, tensors: list, settings: list, dtype: torch.dtype | None, prote
     return _planned(None, [*map(int, backend_settings(target.device_type))], protects_any_bias, *tensors, *settings)
 
 
-attention.__module__ = "fused"
-
-
 def _replacement(match: Match) -> Replacement:
     tensors: list[Tensor] = [example(each) for each in (match.q, match.k, match.v, match.mask) if each]
     if any(each.dtype == torch.float64 for each in tensors):

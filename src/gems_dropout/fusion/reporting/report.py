@@ -47,9 +47,8 @@ def _alike(sites: Sequence[Site]) -> list[tuple[str, list[Site]]]:
 
 def _idle_line(sites: Sequence[Site]) -> str:
     names = shared_names([site.name for site in sites])
-    listed = ", ".join(names[:MAX_IDLE_NAMES]) + f" and {len(names) - MAX_IDLE_NAMES} more" * (
-        len(names) > MAX_IDLE_NAMES
-    )
+    unlisted = len(names) - MAX_IDLE_NAMES
+    listed = ", ".join(names[:MAX_IDLE_NAMES]) + f" and {unlisted} more" * (unlisted > 0)
     option = ". fuse(model, even_at_zero=True) fuses LoRA layers anyway"
     has_option = any("even_at_zero" in (site.reason or "") for site in sites)
     return f"{counted(len(sites), 'site')} dropped nothing, as at p = 0: {listed}" + option * has_option
@@ -73,15 +72,8 @@ class Report(list[Site]):
         for name, group in _alike([site for site in self if site.route != Route.IDLE]):
             all_of = functools.reduce(added, group)
             calls = all_of.fused_calls, all_of.unfused_calls, all_of.eval_calls
-            rows.append(
-                (
-                    name,
-                    all_of.pattern or "not fused" * (all_of.route != Route.PENDING),
-                    *calls,
-                    len(group),
-                    all_of.reason or "",
-                )
-            )
+            pattern = all_of.pattern or "not fused" * (all_of.route != Route.PENDING)
+            rows.append((name, pattern, *calls, len(group), all_of.reason or ""))
         lines = [table(("module", "pattern", "fused", "unfused", "eval", "sites", "why not"), rows)] if rows else []
         idle = [site for site in self if site.route == Route.IDLE]
         return "\n".join([*lines, _idle_line(idle)] if idle else lines)

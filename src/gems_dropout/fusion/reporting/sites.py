@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from gems_dropout.fusion.capture.choosing import expected_droppings, survey
+from gems_dropout.fusion.capture.choosing import INSIDE_AN_RNN, expected_droppings, survey
 from gems_dropout.fusion.entries import forward_of, has_entry
 from gems_dropout.fusion.installing import BY_BLOCKS, NOT_FUSED
 from gems_dropout.fusion.marks import mark_of
@@ -47,35 +47,25 @@ def record_for(module: torch.nn.Module) -> Record:
     return dataclasses.replace(record, reason=_COMPILED) if is_compiled else record
 
 
-def _live_droppings(record: Record) -> list[Dropping]:
-    """Each with what stood in its way."""
-    if record.reason or record.droppings is None:
-        expected = [each for each in record.droppings or record.expected if each.route is not Route.IDLE]
-        if not record.reason:
-            return [
-                each if each.obstacle and "reach" in each.obstacle else Dropping(each.place, Route.PENDING)
-                for each in expected
-            ]
-        route = lambda each: Route.BACKEND if each.route is Route.FUSED else each.route  # noqa: E731
-        return [
-            each._replace(
-                route=route(each), obstacle=each.obstacle if "reach" in (each.obstacle or "") else record.reason
-            )
-            for each in expected
-        ]
-    with_parents = f"{NO_PATTERN}, and a module around it ran as it is written: {record.parents_reason}"
-    return [
-        each._replace(obstacle=with_parents) if each.obstacle == NO_PATTERN and record.parents_reason else each
-        for each in record.droppings
-        if each.route is not Route.IDLE
-    ]
+def _with_obstacle(dropping: Dropping, record: Record) -> Dropping:
+    if dropping.obstacle == INSIDE_AN_RNN:
+        return dropping
+    if record.reason:
+        route = Route.BACKEND if dropping.route is Route.FUSED else dropping.route
+        return dropping._replace(route=route, obstacle=record.reason)
+    if record.droppings is None:
+        return Dropping(dropping.place, Route.PENDING)
+    if dropping.obstacle == NO_PATTERN and (reason := record.parents_reason):
+        return dropping._replace(obstacle=f"{NO_PATTERN}, and a module around it ran as it is written: {reason}")
+    return dropping
 
 
 def site_of(name: str, record: Record | None) -> Site | None:
     """None for a module that holds no dropout."""
     if not record or not (record.droppings or (record.expected and (record.reason or record.droppings is None))):
         return None
-    calls, live = (record.fused_calls, record.unfused_calls, record.eval_calls), _live_droppings(record)
+    calls = record.fused_calls, record.unfused_calls, record.eval_calls
+    live = [_with_obstacle(each, record) for each in record.droppings or record.expected if each.route != Route.IDLE]
     if not live:
         is_lora = any("lora" in each.place for each in record.expected) and not record.settings.even_at_zero
         return Site(name, None, AT_ZERO if is_lora else NOT_DROPPING, *calls, Route.IDLE.value)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from gems_dropout.fusion.matching.effects import effects_of, live_users
+from gems_dropout.fusion.matching.effects import effects_of, live_users, memory_of
 from gems_dropout.fusion.matching.formulas import Found, Term, term_of
 from gems_dropout.fusion.matching.matches import Match, Pattern, Replacement
 from gems_dropout.fusion.matching.operations import example, is_tensor, operation_of
@@ -21,12 +21,7 @@ def _branch_of(found: Found) -> list[Node]:
     input, branch, node = found.names["input"], list[Node](), found.nodes[0]
     stops, inside = (found.names["residual"], found.names.get("scale")), set(found.nodes)
     while isinstance(input, Node) and (node := node.prev).op.startswith("call"):
-        read = {
-            memory
-            for each in (input, *branch)
-            for operand in (each, *each.all_input_nodes)
-            for memory in effects_of(operand).memory
-        }
+        read = memory_of([operand for each in (input, *branch) for operand in (each, *each.all_input_nodes)])
         is_needed = node is input or any(each in branch for each in node.users) or effects_of(node).writes & read
         if is_needed and node not in (*stops, *found.nodes) and all(each in inside for each in live_users(node)):
             branch.append(node)
@@ -81,7 +76,8 @@ def _replacement(match: Match) -> Replacement | None:
         raise computes_all(declined.reason) from None
     operands = drop_path.operands_of(match, match.root) or {}
     del operands["input"]
-    return Replacement(Skipper(branch, example(match.product).dtype), {"inputs": inputs, **operands})
+    skipper = Skipper(branch, example(match.product).dtype)
+    return Replacement(skipper.branch_on_kept_samples, {"inputs": inputs, **operands})
 
 
 PATTERNS = [Pattern(drop_path.NAME, _WithBranch(term_of(drop_path.formula)), _replacement)]

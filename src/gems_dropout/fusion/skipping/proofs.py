@@ -55,10 +55,8 @@ class _Follower:
 
     def _layout(self, tensor: Tensor) -> _Layout:
         axis = self._axes.get(id(tensor))
-        return _Layout(
-            axis,
-            tuple(size // self._count if axis and dim == axis.dim else size for dim, size in enumerate(tensor.shape)),
-        )
+        shape = [size // self._count if axis and dim == axis.dim else size for dim, size in enumerate(tensor.shape)]
+        return _Layout(axis, tuple(shape))
 
 
 def _layouts(steps: Sequence[Step], batched: Sequence[int]) -> dict[Node, list[_Layout]]:
@@ -74,15 +72,10 @@ def _for_any_count(graph: Graph, layouts: dict[Node, list[_Layout]]) -> tuple[Gr
     count = resized.placeholder("samples")
     for node in [each for each in graph.nodes if each.op != "placeholder"]:
         axis, shape = layouts[node][0] if layouts.get(node) else (None, ())
-        if (
-            axis
-            and (method := _RESHAPES.get(spelling(node)))
-            and not any(isinstance(each, torch.dtype) for each in node.args)
-        ):
+        method = _RESHAPES.get(spelling(node))
+        if axis and method and not any(isinstance(each, torch.dtype) for each in node.args):
             sizes: list = [*shape]
-            sizes[axis.dim] = (
-                count if shape[axis.dim] == 1 else resized.call_function(operator.mul, (count, shape[axis.dim]))
-            )
+            sizes[axis.dim] = resized.call_function(operator.mul, (count, shape[axis.dim]))
             copies[node] = resized.call_method(method, (copies[node.all_input_nodes[0]], sizes))
         else:
             copies[node] = resized.node_copy(node, copies.__getitem__)
@@ -129,14 +122,14 @@ class Branch:
         resized, copies = _for_any_count(self._graph, layouts)
         # A number of samples that is written anywhere else shows at another.
         other_count, places = _OTHER_COUNTS[count == _OTHER_COUNTS[0]], resized.find_nodes(op="placeholder")
-        rows = lambda fake: Subset(*[fake.new_zeros(other_count, dtype=torch.int32)] * 3).of_tensor(fake)  # noqa: E731
+
+        def resize(node: Node, fake: Any) -> Any:
+            if places.index(node) not in batched:
+                return fake
+            return Subset(*[fake.new_zeros(other_count, dtype=torch.int32)] * 3).of_tensor(fake)
+
         try:
-            steps = dry_run(
-                resized,
-                [*inputs, other_count],
-                change=lambda node, fake: rows(fake) if places.index(node) in batched else fake,
-            )
-            others = _layouts(steps, batched)
+            others = _layouts(dry_run(resized, [*inputs, other_count], change=resize), batched)
         except Exception:
             raise Declined(_GOES_BY_SIZE) from None
         if any(others[copies[node]] != each for node, each in layouts.items()):

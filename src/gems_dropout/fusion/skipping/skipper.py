@@ -31,14 +31,10 @@ class Skipper:
         """`dtype` is that of the draw."""
         self._branch, self._dtype = branch, dtype
         self._by_sizes: dict[tuple, Callable[..., tuple[Tensor, Tensor]] | Shortfall] = {}  # the oldest first
-        self.__name__, self.__module__ = "branch_on_kept_samples", "fused"
 
     def _on_subsets(self, inputs: Sequence[Any], residual: Tensor) -> Callable[..., tuple[Tensor, Tensor]] | Shortfall:
-        sizes = [
-            (each.shape, each is residual) if isinstance(each, Tensor) else each
-            for each in inputs
-            if not isinstance(each, float)
-        ]
+        sized = [each for each in inputs if not isinstance(each, float)]
+        sizes = [(each.shape, each is residual) if isinstance(each, Tensor) else each for each in sized]
         if (found := self._by_sizes.get(key := (residual.shape, *sizes))) is None:
             try:
                 found = self._branch.on_subsets(inputs, residual)
@@ -48,7 +44,7 @@ class Skipper:
             self._by_sizes = dict([*self._by_sizes.items(), (key, found)][-MAX_SIZES:])
         return found
 
-    def __call__(
+    def branch_on_kept_samples(
         self, *, inputs: Sequence[Any], residual: Tensor, p: float, recipe: str, scale: Tensor | None, **added: bool
     ) -> Any:
         device, batch = residual.device, len(residual)
@@ -67,18 +63,9 @@ class Skipper:
             return _NOTHING_TO_SPARE
         subset = Subset.of(is_kept, device)
         part, residual = run(*inputs, len(subset.taken), subset, residual)
-        result = joined(
-            p,
-            input=part,
-            residual=residual,
-            scale=scale,
-            recipe=recipe,
-            slots=subset.slots,
-            samples=subset.samples,
-            **added,
-        )
+        places = {"slots": subset.slots, "samples": subset.samples}
+        result = joined(p, input=part, residual=residual, scale=scale, recipe=recipe, **places, **added)
         if type(result) is not Declined:
             return result
-        return residual + subset.spread(
-            (part if scale is None else part * scale) * RECIPES[recipe].scale(p, self._dtype)
-        )
+        scaled = part if scale is None else part * scale
+        return residual + subset.spread(scaled * RECIPES[recipe].scale(p, self._dtype))

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gems_dropout.fusion.patterns.given_scores_speed import Work, check_speed
 from gems_dropout.ops.attention.problem import Problem
+from gems_dropout.ops.fused.softmax_dropout_matmul.speed import Work, check_speed
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.plan import H100
 
