@@ -220,14 +220,14 @@ def test_within_mc_dropout_its_own_code_runs_and_afterwards_a_graph():
 
 def test_a_warning_comes_in_each_call():
     def warns(x):
-        warnings.warn("careful", stacklevel=1)
+        warnings.warn("careful", category=FutureWarning, stacklevel=1)
         return x
 
     fused = gems_dropout.fuse(seeded(Block, warns))
     for _ in range(2):
-        with pytest.warns(UserWarning, match="careful"):
+        with pytest.warns(FutureWarning, match="careful"):
             fused(INPUT)
-    with warnings.catch_warnings(), pytest.raises(UserWarning):
+    with warnings.catch_warnings(), pytest.raises(FutureWarning):
         warnings.simplefilter("error")
         fused(INPUT)
     assert sites(fused)[""].fused_calls == 2

@@ -131,9 +131,9 @@ def test_a_class_that_is_pickled_by_value_goes_on_working():
 
 def test_a_replica_or_a_shallow_copy_runs_its_own_children_and_counts_with_its_module():
     model = gems_dropout.fuse(seeded(Block))
-    replica, twin = model._replicate_for_data_parallel(), seeded(Block)
-    replica.norm = twin.norm = nn.LayerNorm(8, eps=0.5, elementwise_affine=False)
-    assert_close_to(*[step(each, values(4, 8), backend=stock) for each in (replica, twin)])
+    replica, unfused = model._replicate_for_data_parallel(), seeded(Block)
+    replica.norm = unfused.norm = nn.LayerNorm(8, eps=0.5, elementwise_affine=False)
+    assert_close_to(*[step(each, values(4, 8), backend=stock) for each in (replica, unfused)])
     gems_dropout.fuse(copy.copy(model), exclude=["norm"])
     assert (sites(model)[""].pattern, sites(model)[""].fused_calls) == ("dropout, residual, norm", 1)
 
@@ -144,11 +144,11 @@ def test_accelerates_hook_on_the_module_itself_leaves_it_fused(is_hooked_first):
         def post_forward(self, module, output):
             return 2 * output
 
-    model, twin = seeded(Block), accelerate.hooks.add_hook_to_module(seeded(Block), Doubling())
+    model, unfused = seeded(Block), accelerate.hooks.add_hook_to_module(seeded(Block), Doubling())
     ways = [gems_dropout.fuse, lambda model: accelerate.hooks.add_hook_to_module(model, Doubling())]
     for way in reversed(ways) if is_hooked_first else ways:
         way(model)
-    assert_close_to(*[step(each, values(4, 8), backend=stock) for each in (model, twin)])
+    assert_close_to(*[step(each, values(4, 8), backend=stock) for each in (model, unfused)])
     assert "dropout, residual, norm" in patterns_run(model)
 
 

@@ -16,8 +16,9 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
-from fusing import seeded, sites, step
+from fusing import counting_captures, seeded, sites, step
 from gems_dropout.fusion.skipping import subsets
+from gems_dropout.runtime.declining import Declined
 from helpers import DEVICE, assert_same, leaf, rng_state, values
 from stochastic_depth import LIBRARIES, WIDTH, Does, Parts, Residual
 
@@ -274,6 +275,39 @@ def test_each_size_has_its_own_proof(subset_sizes):
         assert_alike(models, [1], input=values(batch, length, WIDTH))
         assert bool(subset_sizes) == skips
     assert "view may mix" in reason(models[0])
+
+
+def test_a_size_whose_proof_fails_runs_whole_in_the_same_graph(subset_sizes):
+    """At one length the positions look as if they were the samples."""
+
+    def call(model, x):
+        return model(x, torch.arange(x.shape[1], device=DEVICE)[:, None])
+
+    class Positioned(Residual):
+        def forward(self, x, positions):
+            return x + self.path((x + positions).tanh())
+
+    models = pair(Positioned)
+    with counting_captures() as captured:
+        for batch, length, skips in ((6, 4, True), (10, 7, True), (9, 9, False), (12, 5, True)):
+            subset_sizes.clear()
+            assert_alike(models, [1], input=values(batch, length, WIDTH), call=call)
+            assert bool(subset_sizes) == skips
+    assert len(captured) == 2
+
+
+def _is_odd(draw):
+    raise Declined("the stream is odd")
+
+
+@pytest.mark.parametrize(
+    ("name", "stand_in", "words"),
+    [("is_capturing", lambda device: True, "CUDA graph"), ("NextDraw.kept", _is_odd, "the stream is odd")],
+)
+def test_where_the_host_cannot_know_the_mask_the_branch_runs_whole(monkeypatch, subset_sizes, name, stand_in, words):
+    monkeypatch.setattr(f"gems_dropout.fusion.skipping.skipper.{name}", stand_in)
+    assert_alike(models := pair())
+    assert words in reason(models[0]) and not subset_sizes
 
 
 def test_a_change_that_makes_a_branch_mix_samples_counts_at_once():

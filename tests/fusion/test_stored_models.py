@@ -21,9 +21,9 @@ def test_a_pickled_fused_model_has_its_weights_and_runs_fused(folder):
     torch.testing.assert_close(
         fused.eval()(results["input"]), results["outputs"]["fused, in eval"], rtol=1e-5, atol=1e-5
     )
-    fused, twin = torch.load(folder / "fused.pt", weights_only=False).to(DEVICE), format_2.unfused_model().to(DEVICE)
-    twin.load_state_dict(fused.state_dict())
-    assert_close_to(*[step(each, results["input"].to(DEVICE), backend=stock) for each in (fused, twin)])
+    fused, unfused = torch.load(folder / "fused.pt", weights_only=False).to(DEVICE), format_2.unfused_model().to(DEVICE)
+    unfused.load_state_dict(fused.state_dict())
+    assert_close_to(*[step(each, results["input"].to(DEVICE), backend=stock) for each in (fused, unfused)])
     patterns = {"dropout, residual, norm", "activation, dropout", "dropout, residual", "dropout, linear"}
     assert patterns_run(fused) >= patterns - {"dropout, residual"}  # A norm may now join that.
 
@@ -35,12 +35,12 @@ def test_format_3_keeps_the_settings_and_names_nothing_of_ours_that_is_unsafe():
     assert all(name.startswith("torch.") for name in torch.serialization.get_unsafe_globals_in_checkpoint(file))
 
 
-def assert_whole(fused, twin, name):
+def assert_whole(fused, unfused, name):
     """It gives what it gave, and trains as the unfused model does."""
     results = torch.load(format_3.FOLDER / "fused_results.pt")
     torch.testing.assert_close(fused.eval()(results["input"]), results["outputs"][name], rtol=1e-5, atol=1e-5)
-    twin.load_state_dict(fused.state_dict())
-    steps = [step(each.to(DEVICE).train(), results["input"].to(DEVICE), backend=stock) for each in (fused, twin)]
+    unfused.load_state_dict(fused.state_dict())
+    steps = [step(each.to(DEVICE).train(), results["input"].to(DEVICE), backend=stock) for each in (fused, unfused)]
     assert_close_to(*steps)
 
 

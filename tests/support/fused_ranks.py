@@ -20,7 +20,7 @@ from stochastic_depth import WIDTH, Residual
 
 
 def encoder():
-    return nn.Sequential(*[nn.TransformerEncoderLayer(16, 2, 32, batch_first=True) for _ in range(2)])
+    return nn.Sequential(*[nn.TransformerEncoderLayer(16, 1, 32, batch_first=True) for _ in range(2)])
 
 
 def adapted_encoder():
@@ -44,7 +44,7 @@ def trained(model, width=16, backend=stock):
     torch.manual_seed(dist.get_rank())
     for _ in range(3):
         with backend():
-            model(values(4, 6, width, seed=dist.get_rank())).sin().sum().backward()
+            model(values(3, 6, width, seed=dist.get_rank())).sin().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
     return [each.to_local() if hasattr(each, "placements") else each for each in model.parameters()]
@@ -54,9 +54,7 @@ def check(make, distribute):
     expected = trained(distribute(seeded(make)))
     for model in (distribute(gems_dropout.fuse(seeded(make))), gems_dropout.fuse(distribute(seeded(make)))):
         torch.testing.assert_close(trained(model), expected, rtol=1e-4, atol=1e-4)
-        assert len(patterns_run(model) - {"attention"}) == 2 + (make is adapted_encoder), gems_dropout.fusion_report(
-            model
-        )
+        assert len(patterns_run(model) - {"attention"}) == 2 + (make is adapted_encoder)
         trained(gems_dropout.unfuse(model))
         assert not any(site.pattern or site.fused_calls for site in gems_dropout.fusion_report(model))
 

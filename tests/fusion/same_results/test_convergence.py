@@ -34,7 +34,7 @@ def attention():
 
 
 def blocks():
-    config = transformers.GPT2Config(vocab_size=20, n_embd=32, n_head=2, n_layer=1, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(vocab_size=20, n_embd=32, n_head=1, n_layer=1, bos_token_id=0, eos_token_id=0)
     return transformers.GPT2LMHeadModel(config)
 
 
@@ -59,7 +59,7 @@ def losses(model, loss_of, seed=0):
     ("make", "loss_of", "pattern"),
     [
         (lora, of_tokens, "dropout, linear"),
-        (attention, of_tokens, "softmax, dropout, matmul"),
+        (attention, of_tokens, "attention"),
         (blocks, of_tokens, "dropout, residual, norm"),
         (vision, of_images, "drop path, residual"),
     ],

@@ -11,7 +11,7 @@ from transformers import pytorch_utils
 
 import gems_dropout
 from adapters import INPUTS, LAYER, OUTPUTS, assert_accurate, config, layer, lora
-from fusing import assert_close_to, assert_faithful, patterns_run, sites, step, stock
+from fusing import assert_close_to, assert_faithful, patterns_run, seeded, sites, step, stock
 from helpers import DEVICE, assert_same, leaf, rng_state, values
 
 
@@ -295,3 +295,11 @@ def test_a_method_of_pefts_that_is_replaced_later_is_called(monkeypatch, method)
 def test_merge_and_unload_gives_a_plain_model():
     merged = [each.merge_and_unload().eval()(values(9, INPUTS)) for each in (gems_dropout.fuse(lora()), lora())]
     assert_same(*merged)
+
+
+@pytest.mark.parametrize(("has_tensor_cores", "biases", "words"), [(False, 3, "below sm_80"), (True, 1, "shapes")])
+def test_a_narrow_head_that_no_kernel_suits_runs_as_it_is_written(set_chip, has_tensor_cores, biases, words):
+    set_chip(has_tensor_cores=has_tensor_cores)
+    model = seeded(lambda: nn.Sequential(nn.Dropout(), nn.Linear(8, 3)))
+    model[1].bias = nn.Parameter(values(biases))
+    assert words in sites(assert_faithful(model, values(4, 8)))[""].reason

@@ -30,12 +30,7 @@ from fusing import (
 from gems_dropout.fusion.entries import MARK
 from helpers import DEVICE, ON_GPU, assert_same, graphed_callable, output_of, rng_state, saved_by, values
 
-NORM, ACTIVATION, RESIDUAL, LINEAR = (
-    "dropout, residual, norm",
-    "activation, dropout",
-    "dropout, residual",
-    "dropout, linear",
-)
+NORM, ACTIVATION, LINEAR = "dropout, residual, norm", "activation, dropout", "dropout, linear"
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -87,7 +82,7 @@ MODELS = {
     "bert": (lambda: (language_model("BertForMaskedLM", **SIZES), tokens(), logits), {NORM}),
     "roberta": (lambda: (language_model("RobertaModel", **SIZES), tokens(), logits), {NORM}),
     "bart": (lambda: (language_model("BartModel", d_model=32, **BART), tokens(), logits), {NORM}),
-    "t5": (lambda: (language_model("T5ForConditionalGeneration", **T5), tokens(), logits), {ACTIVATION, RESIDUAL}),
+    "t5": (lambda: (language_model("T5ForConditionalGeneration", **T5), tokens(), logits), {ACTIVATION, NORM}),
     "vit": (vit, {NORM}),
     "lora": (lambda: (with_lora(language_model("LlamaForCausalLM", **SIZES)), tokens(), logits), {LINEAR}),
     "transformer": (functools.partial(transformer, batch_first=True), {NORM, ACTIVATION}),

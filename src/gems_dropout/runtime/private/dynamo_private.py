@@ -34,6 +34,7 @@ from torch._dynamo.symbolic_convert import (
 from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable, UserFunctionVariable
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.misc import DebuggingVariable
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, CompileId, compile_context
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -63,7 +64,7 @@ SETTINGS = {
     "nested_graph_breaks": False,
     "verify_correctness": False,
     "caching_precompile": False,
-    "reorderable_logging_functions": {warnings.warn},  # It comes after the graph, as other side effects do.
+    "reorderable_logging_functions": set(),
     "ignore_logging_functions": set(),
 }
 
@@ -169,13 +170,24 @@ class _ContextVariable(UserDefinedObjectVariable):
         return super().call_method(tx, name, args, kwargs)
 
 
+class _Warn(DebuggingVariable):
+    """It comes after the graph, as other side effects do. Dynamo's is lost if an inner function calls it."""
+
+    can_reorder_logs: Any = staticmethod(lambda *arguments: True)
+
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        named = [kwargs[name] for name in ("message", "category") if name in kwargs]
+        super().call_function(tx.output.root_tx, [*args[:2], *named], {})
+        return ConstantVariable.create(None)
+
+
 def _wrapped(wrap: Callable[..., Any], rules: Rules, builder: Any, value: Any) -> Any:
     if isinstance(value, float) and rules.is_rate(builder.source.name, value):
         with config.patch(assume_static_by_default=False):
             return builder.wrap_symfloat(float(value))
-    if type(value) is contextvars.ContextVar:
+    if type(value) is contextvars.ContextVar or value is warnings.warn:
         builder.install_guards(GuardBuilder.ID_MATCH)
-        return _ContextVariable(value, source=builder.source)
+        return (_Warn if value is warnings.warn else _ContextVariable)(value, source=builder.source)
     if (seen := _CHECKS.get(id(value)) or rules.seen_as(value)) is value:
         return wrap(builder, value)
     if seen is None:  # Without a source of its own, the constant that all share would be given this one.
