@@ -163,17 +163,21 @@ torch.nn.Sequential(torch.nn.GELU(), torch.nn.Dropout())(x)
     assert "1 dropout site fused, 0 served, 0 left to stock" in errors and "spared at least 0.2 MiB" in errors
 
 
-def test_sdpa_is_served_only_with_attention(run):
+def test_sdpa_is_fused_and_otherwise_served_only_with_attention(run):
     job = """
 class Attending(torch.nn.Module):
     def forward(self, x):
         return torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1)
 Attending()(torch.ones(2, 8, 16, device=DEVICE))
 """
-    for options, sites in ((["--attention"], "1 served, 0 left"), ([], "0 served, 1 left")):
+    for options, sites in (
+        ([], "1 dropout site fused, 0 served, 0 left"),
+        (["--exclude=Attending", "--attention"], "0 dropout sites fused, 1 served, 0 left"),
+        (["--exclude=Attending"], "0 dropout sites fused, 0 served, 1 left"),
+    ):
         status, _, errors = run("--fuse", "--min-elements=0", *options, "job.py", job=PRELUDE + job)
-        assert status == 0 and f"0 dropout sites fused, {sites} to stock" in errors
-        assert bool(re.search(r"^scaled_dot_product_attention +1 ", errors, re.M)) == bool(options)
+        assert status == 0 and f"{sites} to stock" in errors
+        assert bool(re.search(r"^scaled_dot_product_attention +1 ", errors, re.M)) == ("--attention" in options)
 
 
 def test_a_process_that_cannot_reach_the_command_prints_its_own_table(run):

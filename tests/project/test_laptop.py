@@ -37,7 +37,7 @@ sum(results).sum().backward()
 print(json.dumps({
     "warnings": [str(each.message) for each in caught if "gems_dropout" in str(each.message)],
     "masks": [(each != 0).tolist() for each in results],
-    "fused": [site.pattern is not None for site in gems_dropout.fusion_report(model)],
+    "reasons": [site.reason for site in gems_dropout.fusion_report(model)],
 }))
 """
 
@@ -46,19 +46,19 @@ def outcome(prelude="", ending=""):
     lines = output_of("-c", prelude + PROGRAM + ending, ROOT / "README.md", env=NO_GPU).splitlines()
     found = json.loads(next(line for line in lines if line.startswith('{"warnings')))
     assert found["masks"] == [functional.keep_mask((5, 40), 0.5, 3).tolist()] * 4
-    return found["warnings"], any(found["fused"]), lines
+    return found["warnings"], " ".join(found["reasons"]), lines
 
 
 def test_without_a_gpu_the_readme_runs_and_one_warning_says_why_nothing_is_served():
-    (warning,), is_fused, _ = outcome()
-    assert "nothing to serve, because there is no GPU" in warning and is_fused
+    (warning,), reasons, _ = outcome()
+    assert "nothing to serve, because there is no GPU" in warning and "none of its tensors is on a cuda" in reasons
 
 
 def test_without_triton_the_readme_runs_and_enable_fuse_and_check_say_so():
     ending = "from gems_dropout import cli; assert cli.main(['check']) == 0 and not gems_dropout.runtime.is_native()"
-    (of_enable, of_fuse), is_fused, lines = outcome(AS_ON_WINDOWS, ending)
+    (of_enable, of_fuse), reasons, lines = outcome(AS_ON_WINDOWS, ending)
     assert "nothing to serve, because Triton cannot be imported" in of_enable
-    assert "fuse() does nothing, because Triton" in of_fuse and not is_fused
+    assert "fuse() does nothing, because Triton" in of_fuse and "Triton cannot be imported" in reasons
     assert lines[-1].startswith("Replayer: none, because Triton") and torch.__version__ in "".join(lines)
 
 

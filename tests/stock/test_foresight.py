@@ -7,7 +7,7 @@ import torch
 import reference
 from gems_dropout.stock import foresight
 from gems_dropout.stock.sample_masks import RECIPES
-from helpers import DEVICE, rng_state
+from helpers import DEVICE, rng_state, set_rng_state
 
 pytestmark = pytest.mark.once
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -35,6 +35,6 @@ def test_it_foretells_the_next_draw_and_moves_the_generator_alike(recipe, dtype)
         assert torch.equal(rng_state(), before) and draw.make()
         after = rng_state()
         assert not draw.make()
-        draw.take_back()
+        set_rng_state(before)
         drawn = recipe.drawn(torch.empty(recipe.count(20000), dtype=dtype, device=DEVICE), p)
         assert (foretold == (drawn >= 1).cpu().numpy()).all() and torch.equal(rng_state(), after)

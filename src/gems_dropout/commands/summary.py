@@ -33,7 +33,7 @@ def _why_nothing_was_served(reports: Sequence[ProcessReport], options: Options, 
 
 def _totals(calling: Sequence[ProcessReport], ops: Stats, sites: Report) -> list[str]:
     where = ", in Triton's interpreter" * any(report.is_interpreted for report in calling)
-    fused, evaluated = sum(site.fused_calls for site in sites), sum(site.eval_calls for site in sites)
+    fused, evaluated = sum(site.fused_calls for site in sites), sum(site.eval_calls for site in sites if site.pattern)
     by_backend = sum(op.bytes_not_saved + op.output_bytes_not_saved for op in ops.values())
     saved = (by_backend + sum(report.fused_bytes_not_saved for report in calling)) / 2**20
     calls = f"{f'{fused:,} fused, ' * bool(sites)}{ops.served_calls:,} served, {ops.handed_back_calls:,} left to stock"

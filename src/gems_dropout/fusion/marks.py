@@ -115,7 +115,7 @@ class Mark:
         if reason := self._alike.refusal_of(call, self):
             return reason
         if not has_served_tensor(call):
-            return f"it has no {target.device_type} tensor"
+            return f"none of its tensors is on a {target.device_type} device"
         if watched() is None or not is_watched(watched()):
             children = ((name, each) for name, each in module.named_modules() if name and is_watched(each))
             name, child = next(children, ("", None))

@@ -14,6 +14,7 @@ BY_WORDS = {
     "in place": "Set inplace=False",
     "KV cache": "Pass use_cache=False in training",
     "cuDNN": "",
+    "none of its tensors": "",
     "replaced": "Undo the replacement to fuse it",
     "stock is quicker": "It needs nothing",
     "mode or transform": "Call it on plain tensors, outside any mode",
