@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import gems_dropout
-from fusing import assert_faithful, module_from, patterns_run, seeded
-from helpers import values
+from fusing import assert_faithful, module_from, patterns_run, seeded, stock
+from helpers import DEVICE, generator_at, saved_by, values
 
 PROGRAM = """
 import torch
@@ -127,6 +127,39 @@ def test_what_only_looks_like_an_rms_norm(block, rest):
 )
 def test_a_tensor_that_is_unpacked_has_one_gradient(block, rest, is_unbound):
     assert ("unbind" in gems_dropout.fused_code(assert_faithful(block(rest), *INPUTS))) == is_unbound
+
+
+_TWO_LINEARS = "y = x.tanh()\na = self.dense(y)\n{}\nreturn a * self.opens.first(y)"
+
+
+@pytest.mark.parametrize(
+    ("between", "p", "is_shared"),
+    [
+        ("", 0.3, True),
+        ("a = a + self.twice.first(y).detach()", 0.3, True),
+        ("", 0.0, False),  # Nothing is fused, so every bit stays.
+        ("y = y + 1\na = a + nn.functional.linear(y, self.dense.weight.detach())\ny += 1", 0.3, False),
+        ("with torch.no_grad():\n    a = a + self.twice.first(y)", 0.3, False),
+    ],
+)
+def test_linears_share_one_cast_of_their_input(block, between, p, is_shared):
+    model = block(_TWO_LINEARS.format(between))
+    model.drop.p = p
+    fused = assert_faithful(model, *INPUTS, against_fp64=True, autocast=torch.bfloat16)
+    assert ("shared_cast" in gems_dropout.fused_code(fused)) == is_shared
+
+
+def test_a_shared_cast_is_saved_once_and_has_a_second_derivative(block):
+    models, found = [block(_TWO_LINEARS.format("")) for _ in range(2)], []
+    for model in gems_dropout.fuse(models[0]), models[1]:
+        x, outputs = INPUTS[1].clone().requires_grad_(), []
+        with generator_at(3), stock(), torch.autocast(DEVICE.type, torch.bfloat16):
+            saved = saved_by(lambda: outputs.append(model(INPUTS[0], x)))  # noqa: B023
+        (grad,) = torch.autograd.grad(outputs[0].sum(), x, create_graph=True)
+        storages = {each.untyped_storage().data_ptr() for each in saved if each.numel() == x.numel()}
+        found.append((len(storages), *torch.autograd.grad(grad.square().sum(), x)))
+    assert found[0][0] == found[1][0] - 1
+    assert (found[0][1] - found[1][1]).norm() < 0.02 * found[1][1].norm()
 
 
 def test_a_sum_that_is_written_after_its_norm_stays_apart(block):

@@ -17,6 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from gems_dropout.fusion.capture.graphs import Call, CapturedGraph
 from gems_dropout.fusion.capture.guards import own_guard
 from gems_dropout.fusion.capture.outlines import Outliner
+from gems_dropout.fusion.capture.peepholes import apply_peepholes
 from gems_dropout.fusion.catalogue import patterns_for
 from gems_dropout.fusion.matching import matcher
 from gems_dropout.fusion.matching.effects import effects_of, memory_of
@@ -112,7 +113,8 @@ class _Rules:
             calls = [each for each in calls if each.target is not dynamo_private.LOG_API_USAGE]
             self.graph = graph = subgraph(calls, placeholders, module.graph.output_node().args[0])
             self.outliner.note_droppings(graph)
-            self.outliner.note_fused_calls(matcher.fuse_graph(graph, patterns_for(self._settings)))
+            self.outliner.note_fused_calls(fused := matcher.fuse_graph(graph, patterns_for(self._settings)))
+            apply_peepholes(graph, may_round=bool(fused))
         run, self.text = program_of(graph)
         has_switches = any(effects_of(each).is_switch for each in graph.nodes)
         return undone_on_error()(run) if has_switches else run

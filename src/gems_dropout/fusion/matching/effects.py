@@ -14,6 +14,7 @@ from gems_dropout.runtime.private.torch_private import storage_id
 
 # Whether these copy depends on strides, and a fake tensor's are not always right.
 _MAY_NOT_COPY = frozenset({"reshape", "contiguous", "flatten", "ravel", "to"})
+_MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
 
 
 @dataclasses.dataclass(eq=False)
@@ -70,6 +71,9 @@ def _check(step: Step) -> None:
     reshapes = any(torch.Tag.inplace_view in op.overload.tags for op in step.ops)
     if reshapes and (step.result is None or any(step.result is each for each in step.operands)):
         raise Declined("it changes a tensor's shape or storage in place")
+    # Stock raises for these, but not always on fake tensors.
+    if any(op.name in _MATMULS and len({each.dtype for each in tensors_in(op.arguments)}) > 1 for op in step.ops):
+        raise Declined("it multiplies matrices of different dtypes")
 
 
 def note_effects(graph: Graph) -> None:

@@ -11,10 +11,8 @@ from gems_dropout.fusion.matching.effects import effects_of, note_effects
 from gems_dropout.fusion.matching.formulas import Found
 from gems_dropout.fusion.matching.matches import Match, Pattern, Replacement
 from gems_dropout.fusion.matching.normalise import normalise, symbols_of
-from gems_dropout.fusion.matching.operations import example, is_tensor
 from gems_dropout.fusion.matching.subgraphs import program_of, subgraph
 from gems_dropout.runtime.declining import Declined
-from gems_dropout.runtime.private.dynamo_private import hint
 
 
 class _Thread(threading.local):
@@ -99,21 +97,6 @@ def _rewrite(graph: Graph, patterns: Sequence[Pattern]) -> dict[FusedCall, Match
     return calls
 
 
-def _unbind_if_unpacked(tensor: Node) -> None:
-    """Dynamo spells `q, k, v = tensor` as three selects, each of whose gradients would be a whole tensor."""
-    users = sorted(tensor.users)
-    indices = [each.args[1] for each in users if each.target is operator.getitem and type(each.args[1]) is int]
-    is_unpacked = (
-        is_tensor(tensor) and len({*indices}) == len(users) > 1 and hint(example(tensor).shape[0]) == len(users)
-    )
-    # PyTorch refuses to write into the results of `unbind`.
-    is_constant = not any(each.is_shared or each.writers for each in effects_of(tensor).memory)
-    if is_unpacked and is_constant and len({effects_of(each).switches_before for each in users}) == 1:
-        with tensor.graph.inserting_before(users[0]):
-            parts = tensor.graph.call_method("unbind", (tensor,))
-        tensor.replace_all_uses_with(parts, lambda user: user is not parts)
-
-
 def fuse_graph(graph: Graph, patterns: Sequence[Pattern]) -> dict[FusedCall, Match]:
     """In place, while Dynamo's guards can still take in what is asked of symbolic sizes. Earlier patterns go first.
 
@@ -121,7 +104,4 @@ def fuse_graph(graph: Graph, patterns: Sequence[Pattern]) -> dict[FusedCall, Mat
     """
     normalise(graph)
     note_effects(graph)
-    calls = _rewrite(graph, patterns)
-    for node in [*graph.nodes]:
-        _unbind_if_unpacked(node)
-    return calls
+    return _rewrite(graph, patterns)

@@ -37,9 +37,11 @@ def with_and_without_linear(
     """Unless the kernel `adds_bias` the Linear does, so that an activation sees stock's very bits."""
 
     def replacement(match: Match) -> Replacement | None:
-        bias = example(match.input_bias)
-        is_trained = bias is not None and bias.requires_grad and example(match.input).requires_grad
-        if not (is_trained and bias.shape == example(match.input).shape[-1:] and match.input not in match.exposed):
+        bias, input = example(match.input_bias), example(match.input)
+        if bias is None or bias.shape != input.shape[-1:] or match.input in match.exposed:
+            return None
+        # Who adds it decides the rounding, which must be the same in both passes of a reentrant checkpoint.
+        if not (adds_bias or (bias.requires_grad and input.requires_grad)):
             return None
         if not (found := pattern.replacement(match)):
             return None
@@ -47,7 +49,5 @@ def with_and_without_linear(
         operands |= {"features": match.features, "linear_weight": match.linear_weight}
         return Replacement(_after_linear(found.run, adds_bias=adds_bias), operands)
 
-    input = Name("input")(
-        term_of(lambda features, linear_weight, input_bias: linear(features, linear_weight, input_bias))
-    )
-    return [pattern._replace(term=term_of(formula, input=input), replacement=replacement), pattern]
+    projected = Name("input")(linear(Name("features"), Name("linear_weight"), Name("input_bias")))
+    return [pattern._replace(term=term_of(formula, input=projected), replacement=replacement), pattern]
