@@ -38,7 +38,7 @@ _SHALLOW = {
     r"(num_local_experts|num_experts|n_routed_experts)": 4,
     r"(num_experts_per_tok|top_k_experts)": 2,
     r"(n_group|topk_group)": 1,
-    r"(image_size|max_source_positions)": 64,
+    r"(image_size|max_source_positions|latent_query_num)": 64,
     r"window_size": 2,
 }
 _HEADS = {r"((num|n)_\w*heads?|(en|de)coder_attention_heads)": 2}

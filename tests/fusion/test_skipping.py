@@ -16,7 +16,7 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
-from fusing import counting_captures, seeded, sites, step
+from fusing import assert_close_to, counting_captures, seeded, sites, step
 from gems_dropout.fusion.skipping import subsets
 from gems_dropout.runtime.declining import Declined
 from helpers import DEVICE, assert_same, leaf, rng_state, values
@@ -356,7 +356,7 @@ def test_under_autocast_and_with_second_derivatives(subset_sizes):
 
     assert_alike(pair(), call=penalty)
     ours, theirs = (step(each, INPUT, autocast=torch.bfloat16) for each in pair())
-    torch.testing.assert_close(ours, theirs, rtol=0.05, atol=0.05)
+    assert_close_to(ours, theirs, exact=step(seeded(Residual), INPUT))
     assert len(subset_sizes) == 3
 
 
