@@ -34,14 +34,14 @@ ATTENTION = re.compile("attention|softmax, dropout, matmul")
 
 # By a pattern for a setting's name, the most that it may be.
 _SHALLOW = {
-    r"((num|n)_\w*layers?|(en|de)coder_layers|depths?)": 2,
+    r"((num|n)_\w*layers?|((en|de)coder_)?layers|depths?)": 2,
     r"(num_local_experts|num_experts|n_routed_experts)": 4,
     r"(num_experts_per_tok|top_k_experts)": 2,
     r"(n_group|topk_group)": 1,
-    r"(image_size|max_source_positions|latent_query_num)": 64,
+    r"(image_size|max_source_positions)": 64,
     r"window_size": 2,
 }
-_HEADS = {r"((num|n)_\w*heads?|(en|de)coder_attention_heads)": 2}
+_HEADS = {r"((num|n)_\w*heads?|((en|de)coder_)?attention_heads)": 2}
 _NARROW = {
     r"(hidden_sizes?|d_model|n_embd|(emb_|embed_|hidden_|projection_|word_embed_proj_)?dim|embedding_size)": 32,
     r"(\w*intermediate_size|\w*ffn_dim|d_ff|d_inner|n_inner|ffn_hidden_size|dff)": 64,
