@@ -9,6 +9,7 @@ import collections
 import contextlib
 import contextvars
 import functools
+import inspect
 import logging
 import os
 import random
@@ -136,6 +137,8 @@ def _unobserved() -> Iterator[None]:
             handler.addFilter(is_shown := lambda record: record.thread != thread)
             stack.callback(handler.removeFilter, is_shown)
         stack.callback(random.setstate, random.getstate())  # Dynamo draws its example of a random number.
+        if classes := getattr(inspect, "_shadowed_dict_from_mro_tuple", None):
+            stack.callback(classes.cache_clear)  # Up to Python 3.12.3 it would keep classes, and so weights, alive.
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         for counts in (utils.counters, utils.compilation_time_metrics):
