@@ -224,7 +224,7 @@ GROUPS: dict[str, dict[str, Callable[[], Workload]]] = {
         "lora r16 1x512": functools.partial(wide_lora, batch=1, length=512),
         "roberta lora r64 fp32": functools.partial(roberta_lora, 32, 256, rank=64),
     },
-    "SDPA, with cuDNN's off": {
+    "SDPA": {
         "bert 64x512": lambda: bert(64, 512)._replace(avoids_cudnn=True),
         "t5 96x512, row-major bias": lambda: t5_with_bias_in((0, 1, 2, 3), 96, 512)._replace(avoids_cudnn=True),
     },

@@ -6,20 +6,20 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_compiling
 
 from gems_dropout.fusion.capture import peft_lora
 from gems_dropout.fusion.capture.cache import Alike, Cache, has_served_tensor
-from gems_dropout.fusion.capture.graphs import Call, CapturedGraph, Outline
+from gems_dropout.fusion.capture.graphs import Call, CapturedGraph
 from gems_dropout.fusion.capture.guards import is_watched, obstacle_in_the_process
 from gems_dropout.fusion.capture.journals import Journal
 from gems_dropout.fusion.entries import MARK, forward_of, give_entry, has_entry, owner_of_forward
 from gems_dropout.fusion.lifetimes import keep_by_id
 from gems_dropout.fusion.pausing import pauses
-from gems_dropout.fusion.records import Record, Route, records
+from gems_dropout.fusion.records import Dropping, Record, Route, records
 from gems_dropout.fusion.settings import Settings
 from gems_dropout.runtime.checkpoints import checkpoints_note, in_checkpoint
 from gems_dropout.runtime.private import torch_private
@@ -37,6 +37,15 @@ def _note_compiled(*owner: str) -> None:
     _last_compiled[owner] = next(_clock)  # type: ignore[index]
 
 
+class _Tally(NamedTuple):
+    """What one run of a graph adds to the record of one module within it."""
+
+    record: Record
+    droppings: tuple[Dropping, ...]
+    is_fused: bool
+    fallback: Dropping | None = None
+
+
 class Mark:
     """It does not lead to its module, so a replica or a shallow copy can share it. Other copies get a new one."""
 
@@ -46,7 +55,7 @@ class Mark:
         self._function: Any = None
         self._alike = Alike()
         self._watched: tuple[Callable[[], Any], str] = (lambda: None), ""  # the module that last stood in the way
-        self._tallies: dict[CapturedGraph, list[tuple[Record, Outline, bool]]] = {}
+        self._tallies: dict[object, list[_Tally]] = {}  # by the graph, and which of its calls declined
         cache.population[owner] += 1
 
     def enter(self, arguments: tuple, keywords: dict) -> tuple[object] | None:
@@ -140,18 +149,17 @@ class Mark:
 
     def _count(self, module: torch.nn.Module, graph: CapturedGraph) -> None:
         self.graph, declines = graph, graph.take_declines()
-        if (tallies := self._tallies.get(graph)) is None:
-            tallies = self._tallies[graph] = []
+        way = (graph, *[(call, declined.reason) for call, declined in declines.items()]) if declines else graph
+        if (tallies := self._tallies.get(way)) is None:
+            tallies = self._tallies[way] = []
             for name, outline in graph.outlines.items():
-                record = record_of(module.get_submodule(name), self.record.settings)
+                record, droppings = record_of(module.get_submodule(name), self.record.settings), outline(declines)
                 record.droppings, record.reason = record.droppings or (), None
-                if outline.droppings or not name:
-                    tallies.append((record, outline, any(each.pattern for each in outline.droppings)))
-        for record, outline, is_fused in tallies:
-            record.droppings, record.reason = outline.after(declines) if declines else outline.droppings, None
-            for each in record.droppings if declines else ():
-                if each.pattern and each.route is not Route.FUSED:
-                    record.fallback, is_fused = each, False
+                missed = [each for each in droppings if each.pattern and each.route is not Route.FUSED]
+                is_fused = not missed and any(each.pattern for each in droppings)
+                tallies += [_Tally(record, droppings, is_fused, *missed[-1:])] * bool(droppings or not name)
+        for record, droppings, is_fused, fallback in tallies:
+            record.droppings, record.reason, record.fallback = droppings, None, fallback or record.fallback
             record.fused_calls += is_fused
             record.unfused_calls += not is_fused
 

@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import gems_dropout
 from attention import NAME, attention_from, operands, steps_left_to_stock
@@ -155,6 +155,17 @@ def test_what_the_kernel_cannot_do_has_stocks_bits(build, launches, name):
 def test_what_stock_refuses_is_still_refused(build, body):
     with pytest.raises(RuntimeError):
         gems_dropout.fuse(build(body))(*operands())
+
+
+def test_weights_that_are_written_after_their_product_run_as_written(build):
+    """Stock saves them, and in a checkpoint its backward then reads what was written."""
+
+    def call(model, *inputs):
+        with set_checkpoint_early_stop(False):
+            return checkpoint(model, *inputs, use_reentrant=False)
+
+    model = build("w = self.drop(s.softmax(-1))\nmixed = w @ v\nreturn mixed, w.mul_(0.5)")
+    assert not patterns_run(assert_faithful(model, *operands(), call=call))
 
 
 def _gradient_of_weights(how, output, weights):

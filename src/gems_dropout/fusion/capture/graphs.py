@@ -24,12 +24,8 @@ class Call(NamedTuple):
     keywords: dict
 
 
-class Outline(NamedTuple):
-    """What one module within a graph drops."""
-
-    droppings: tuple[Dropping, ...]
-    # Gives those of a run in which some fused calls declined.
-    after: Callable[[Mapping[Any, Declined]], tuple[Dropping, ...]]
+# What one module within a graph has dropped, given the fused calls that declined in that run.
+Outline = Callable[[Mapping[Any, Declined]], tuple[Dropping, ...]]
 
 
 class RaisedHere(Exception):

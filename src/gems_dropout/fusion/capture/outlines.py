@@ -111,7 +111,4 @@ class Outliner:
             if name not in entries and name not in self._droppers:  # It may have a dropout that it has not called.
                 places = [each.place for each in expected_droppings(module)]
                 entries[name] = [Dropping(place, Route.IDLE) for place in places if "child" in place]
-        return {
-            name: Outline(_droppings(entries[name], {}), functools.partial(_droppings, entries[name]))
-            for name, _ in self._named.values()
-        }
+        return {name: functools.partial(_droppings, entries[name]) for name, _ in self._named.values()}

@@ -7,6 +7,7 @@ from typing import Any, Generic
 import torch
 from torch import Tensor
 
+from gems_dropout.fusion.matching.effects import memory_of
 from gems_dropout.fusion.matching.formulas import term_of
 from gems_dropout.fusion.matching.matches import Match, Pattern, Replacement
 from gems_dropout.fusion.matching.normalise import shape_of
@@ -101,6 +102,8 @@ def _replacement(match: Match) -> Replacement | None:
     """Of the weights, those after the dropout may be needed elsewhere, in one shape and dtype."""
     steps, returned = steps_of(match), match.exposed[0] if match.exposed else None
     if not steps or len(match.exposed) > 1 or returned not in (None, match.dropped, *match.after):
+        return None
+    if any(each.writers for each in memory_of(match.exposed)):  # Stock may save these very weights.
         return None
     bias, second_bias, *_ = *steps.biases, None, None
     dtype = example(match.root).dtype
