@@ -175,6 +175,12 @@ def test_linears_that_do_not_go_together_raise_pefts_error(spoil):
     assert errors[0] == errors[1]
 
 
+def test_a_bases_bias_that_broadcasts_is_left_out_of_the_kernel():
+    model = lora()
+    layer(model).base_layer.bias = nn.Parameter(values(1))
+    assert patterns_run(assert_faithful(model, values(9, INPUTS)))
+
+
 @pytest.mark.parametrize("base", [nn.Linear, Conv1D])
 @pytest.mark.parametrize("shape", [(INPUTS,), (5, INPUTS), (3, 5, INPUTS)])
 def test_the_result_is_no_view(base, shape):

@@ -64,3 +64,13 @@ def test_steps_that_are_folded_in_count_against_stock():
 def test_fewer_matrices_fill_a_smaller_gpu():
     chips = H100, H100._replace(multiprocessors=20)
     assert [is_fused(work((10, 8192, 64), 64, torch.bfloat16, chip=chip)) for chip in chips] == [False, True]
+
+
+def test_a_gpu_without_tensor_cores_is_left_to_stock():
+    with pytest.raises(Declined, match="below sm_80"):
+        check_speed(work((96, 512, 512), 64, torch.float16, chip=H100._replace(has_tensor_cores=False)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_only_fp32_values_can_be_too_wide(dtype):
+    assert is_fused(work((1, 16, 16), 256, dtype)) == (dtype == torch.bfloat16)

@@ -3,6 +3,8 @@
 import contextvars
 import gc
 import random
+import sys
+import types
 
 import pytest
 import torch
@@ -102,6 +104,13 @@ def test_a_function_has_its_own_globals_whatever_their_name():
     assert torch.equal(captured(INPUT), INPUT * 3)
     scope["factor"] = 4
     assert not captured.holds(INPUT)
+
+
+def test_a_module_that_is_imported_anew_has_its_own_globals(monkeypatch):
+    for factor in (3, 4):
+        monkeypatch.setitem(sys.modules, "imported_twice", module := types.ModuleType("imported_twice"))
+        module.factor = torch.tensor(factor)
+        assert torch.equal(Captured(eval("lambda x: x * factor", vars(module)), INPUT)(INPUT), INPUT * factor)
 
 
 def test_code_is_not_told_that_it_is_compiled():

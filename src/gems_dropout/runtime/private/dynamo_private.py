@@ -9,6 +9,7 @@ import collections
 import contextlib
 import contextvars
 import functools
+import importlib
 import inspect
 import logging
 import os
@@ -23,7 +24,7 @@ from typing import Any, NamedTuple, Protocol
 from unittest import mock
 
 import torch
-from torch._dynamo import config, convert_frame, pgo, utils
+from torch._dynamo import config, convert_frame, pgo, symbolic_convert, utils
 from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 from torch._dynamo.metrics_context import MetricsContext
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, DictGetItemSource, GlobalSource
@@ -235,6 +236,8 @@ def _tracing_by(rules: Rules, history: dict) -> Iterator[None]:
         mock.patch.object(
             InliningInstructionTranslator, "get_globals_source_and_value", lambda *given: _own_globals(find, *given)
         ),
+        # Dynamo's remembers the first module of each name, whose globals are not those of one imported anew.
+        mock.patch.object(symbolic_convert, "_import_module", importlib.import_module),
         compile_context(CompileContext(CompileId(frame_id=0, frame_compile_id=0))),
         torch._C._PreserveDispatchKeyGuard(),
         torch.set_grad_enabled(torch.is_grad_enabled()),
