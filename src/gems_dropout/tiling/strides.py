@@ -69,6 +69,14 @@ def unshared(shape: Sequence[int], strides: Sequence[int]) -> Ints:
     return tuple(1 if stride == 0 else size for size, stride in zip(shape, strides, strict=True))
 
 
+def compacted(tensor: torch.Tensor) -> torch.Tensor:
+    """Without the repeats of a dimension that has been expanded, unless those need gradients."""
+    for dim, stride in enumerate(() if tensor.requires_grad else tensor.stride()):
+        if stride == 0 and tensor.size(dim) > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """One more than the offset of the last element."""
     return 1 + sum(map(operator.mul, shape, strides)) - sum(strides)

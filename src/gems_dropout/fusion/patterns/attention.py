@@ -5,7 +5,6 @@ import operator
 from typing import Any, Generic
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from gems_dropout.fusion.matching.effects import live_users
@@ -26,7 +25,7 @@ from gems_dropout.runtime.floats import cast, copy_as, rounded, uses_tf32
 from gems_dropout.runtime.plan import Ints, TensorSpec
 from gems_dropout.runtime.targets import target
 from gems_dropout.stock.fused_calls import StandingIn, on_stocks_mask
-from gems_dropout.tiling.strides import dense_strides, preserved_strides, row_major, unshared
+from gems_dropout.tiling.strides import compacted, dense_strides, preserved_strides, row_major
 
 
 def formula(queries: Name, keys: Name, has_keys_in_rows: Name, addend: Name, alpha: Name) -> Term:
@@ -73,13 +72,6 @@ class _Attended(Struct, Generic[T]):
 
 
 _fused = on_stocks_mask(NAME, DROPOUT_ATTENTION, _Attended, masks=("seen",))
-
-
-def _compact(tensor: Tensor) -> Tensor:
-    """Without the repeats of a dimension that has been expanded, unless those need gradients."""
-    if tensor.requires_grad or 0 not in tensor.stride():
-        return tensor
-    return tensor.as_strided(unshared(tensor.shape, tensor.stride()), tensor.stride())
 
 
 def _as_saved(match: Match, tensor: Node, dtype: torch.dtype, *, given: Node | None = None) -> Node:
@@ -129,7 +121,7 @@ def _biases(match: Match, steps: Steps, frame: Node) -> list[Node | None]:
     saved = []
     for tensor, own_frame in sorted(steps.biases, key=lambda each: not example(each.tensor).requires_grad):
         dtype = example(own_frame if example(own_frame).dtype.itemsize == 2 else tensor).dtype
-        given = match.call(_compact, _in_frame(match, tensor, frame, own_frame))
+        given = match.call(compacted, _in_frame(match, tensor, frame, own_frame))
         saved.append(_as_saved(match, tensor, dtype, given=given))
     if len(saved) == 2 and all(example(each.tensor).requires_grad for each in steps.biases):
         saved = [match.call(operator.add, *saved)]
@@ -140,7 +132,7 @@ def _seen(match: Match, steps: Steps, frame: Node) -> Node | None:
     if not (fill := steps.fill):
         return None
     mask = fill.mask.tensor if fill.fills_if else saved_mask(match, fill)
-    mask = match.call(_compact, _in_frame(match, mask, frame, fill.mask.frame))
+    mask = match.call(compacted, _in_frame(match, mask, frame, fill.mask.frame))
     return match.call(torch.logical_not, mask) if fill.fills_if else mask
 
 
