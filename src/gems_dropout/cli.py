@@ -16,7 +16,7 @@ from gems_dropout.runtime.targets import target
 from gems_dropout.version import __version__
 
 MIN_ELEMENTS, EXCLUDE = "--min-elements", "--exclude"
-FOR_FUSE = ("exclude", "even_at_zero", "skip_dropped")
+FOR_FUSE = ("exclude", "even_at_zero", "skip_dropped", "inductor")
 
 
 def _count(text: str) -> int:
@@ -42,8 +42,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     of_run.add_argument(EXCLUDE, action="append", default=[], metavar="NAME", help="leave these modules unfused")
     of_run.add_argument("--even-at-zero", action="store_true", help="fuse LoRA layers that drop nothing too")
     of_run.add_argument("--skip-dropped", action="store_true", help="never compute what stochastic depth drops")
+    of_run.add_argument("--inductor", action="store_true", help="compile the fused blocks, for the quickest steps")
     of_run.add_argument("--compare", action="store_true", help="time the job's first steps with stock and with us")
-    of_run.add_argument("--compiled", action="store_true", help="give torch.compile eager's masks")
+    of_run.add_argument("--compiled", action="store_true", help="give torch.compile eager's masks and our kernels")
     of_run.add_argument("--recompute-outputs", action="store_true", help="rebuild dropout's outputs in backward")
     of_run.add_argument(MIN_ELEMENTS, type=_count, metavar="N", help="hand smaller calls to stock")
     return parser, of_run

@@ -151,7 +151,7 @@ y = y.sin()
 print("freed" if memory() is None else "held")
 y.sum().backward()
 threading.Thread(target=drop).start()  # outside recompute_outputs(), which ignores min_elements
-print("compiled:", bool(sys.modules["gems_dropout.backend.compiled.inductor_hook"].served))
+print("compiled:", bool(sys.modules["gems_dropout.fusion.compiling.hook"].served))
 torch.nn.Sequential(torch.nn.GELU(), torch.nn.Dropout())(x)
 """
     job = "import subprocess, sys; subprocess.run([sys.executable, 'child.py'], check=True)"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import reference
-from gems_dropout.backend.compiled.bits import write_bits
+from gems_dropout.compiled.bits import write_bits
 from gems_dropout.ops.common.elementwise import write_mask
 from gems_dropout.rng import philox, stock_stream
 from gems_dropout.rng.stock_stream import Revision

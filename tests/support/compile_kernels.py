@@ -16,7 +16,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from gems_dropout import functional, fuse, ops
-from gems_dropout.backend.compiled.bits import write_bits, write_draw
+from gems_dropout.compiled.bits import write_bits, write_draw
 from gems_dropout.explicit.portable_dropout import PortableDropout
 from gems_dropout.fusion.patterns.drop_path import joined
 from gems_dropout.ops.attention.attending import Operands, problem_of

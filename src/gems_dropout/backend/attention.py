@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import torch
 
-from gems_dropout.backend.stats import counters
 from gems_dropout.ops.sdpa import fused_backends
 from gems_dropout.ops.sdpa.calls import Backend, SdpaCall
 from gems_dropout.ops.sdpa.whole import plan_whole
@@ -19,6 +18,7 @@ from gems_dropout.runtime.plan import Draft, Plan
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.replayers.loaded_plan import Decider
 from gems_dropout.stock.attention_calls import ON_HOST, AttentionCall, require
+from gems_dropout.stock.counters import counters
 from gems_dropout.stock.recomputation import will_be_served_alike
 from gems_dropout.stock.table import SDPA, AttentionOp
 

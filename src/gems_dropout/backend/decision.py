@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 from gems_dropout.backend.eligibility import check_arguments, is_identity, is_small
-from gems_dropout.backend.stats import counters
 from gems_dropout.ops.common.redrawing import Keeps, Serving
 from gems_dropout.recompute.scope import offering
 from gems_dropout.runtime import reasons
@@ -13,6 +12,7 @@ from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.plan import Plan, spec_of
 from gems_dropout.runtime.replayers.loaded_plan import Decider, draft_for
 from gems_dropout.stock.clearance import cleared_revision
+from gems_dropout.stock.counters import counters
 from gems_dropout.stock.table import AtenOp
 
 

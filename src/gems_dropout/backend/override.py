@@ -11,7 +11,6 @@ from gems_dropout.backend.call_log import Recorder
 from gems_dropout.backend.decision import decider_for
 from gems_dropout.backend.eligibility import is_identity, is_small
 from gems_dropout.backend.registration import AtenKernel, Registration
-from gems_dropout.backend.stats import counters
 from gems_dropout.runtime import reasons
 from gems_dropout.runtime.declining import Declined, Handback
 from gems_dropout.runtime.generator import rewound_on_error
@@ -23,6 +22,7 @@ from gems_dropout.runtime.replayers.callers import as_stock, caller, has_other_c
 from gems_dropout.runtime.replayers.loaded_plan import Decider, LoadedPlan
 from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.runtime.targets import is_capturing, target
+from gems_dropout.stock.counters import counters
 from gems_dropout.stock.table import ATTENTION_OPS, SDPA, AtenOp, AttentionOp
 
 

@@ -5,11 +5,9 @@ import dataclasses
 from collections.abc import Iterable
 
 from gems_dropout.recompute.stand_ins import Savings, savings
-from gems_dropout.runtime.declining import declined_calls
-from gems_dropout.runtime.plan import Counter
 from gems_dropout.runtime.reasons import NOTHING_TO_DRAW
 from gems_dropout.runtime.wording import counted, table
-from gems_dropout.stock.table import OPS, SDPA
+from gems_dropout.stock.counters import counters
 
 
 @dataclasses.dataclass
@@ -19,17 +17,6 @@ class OpStats:
     bytes_not_saved: int = 0  # masks and noise that stock would have held for backward
     outputs_rebuilt: int = 0  # by `recompute_outputs()`
     output_bytes_not_saved: int = 0
-
-
-class Counters:
-    """One op's numbers, where both replayers can add to them."""
-
-    def __init__(self, op: str) -> None:
-        self.triton_calls, self.bytes_not_saved = Counter(), Counter()
-        self.stock_calls = declined_calls[op]
-
-
-counters = {name: Counters(name) for name in (*OPS, SDPA)}
 
 
 def _handed_back(op: OpStats) -> dict[str, int]:

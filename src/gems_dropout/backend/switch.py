@@ -9,8 +9,9 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 from gems_dropout.backend.call_log import Recorder
-from gems_dropout.backend.compiled import draws, inductor_hook
 from gems_dropout.backend.override import AttentionOverride, DropoutOverride, Override
+from gems_dropout.compiled import draws, options
+from gems_dropout.fusion.compiling import hook
 from gems_dropout.runtime import language
 from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.private import torch_private
@@ -98,8 +99,8 @@ def _cede(ops: set[str]) -> None:
 def _load(request: _Request) -> None:
     if request.ops:
         loading.is_native()
-    if request.compiled:
-        inductor_hook.is_available()
+    if request.compiled and options.is_available():
+        hook.install()
 
 
 def _start_late() -> None:
@@ -138,8 +139,8 @@ def _apply(*, is_for_a_block: bool) -> None:
     request, is_native = _levels[-1].request, loading.module is not None
     recorders = tuple([level.recorder for level in _levels if level.recorder])
     ops = request.ops - rivals.ceded
-    inductor_hook.served = ops & _ALL_OPS if request.compiled else frozenset()
-    draws.recorders = recorders
+    hook.served = ops & _ALL_OPS if request.compiled else frozenset()
+    draws.logs = [each.log for each in recorders]
     least = request.min_elements
     if least is None:
         least = 0 if is_native else target.python_min_elements
@@ -220,8 +221,9 @@ def enable(
 
     `record` logs each served call to `path`, or with `once` only the first of each op. Calls of fewer than
     `min_elements` elements go to stock. None means 0, or 2^24 where the Python replayer runs on a GPU. With
-    `compiled`, what `torch.compile` compiles from now on drops the elements that eager PyTorch drops. With
-    `attention`, calls of SDPA that drop are served too, on stock's masks but with other rounding.
+    `compiled`, what `torch.compile` compiles from now on drops the elements that eager PyTorch drops, and has our
+    kernels for attention and LoRA. With `attention`, calls of SDPA that drop are served too, on stock's masks but with
+    other rounding.
     """
     _replace(_Request(_ALL_OPS - select("unused", unused), record, once, path, min_elements, compiled, attention))
 

@@ -16,7 +16,7 @@ import filelock
 import torch
 
 from gems_dropout.backend import switch
-from gems_dropout.backend.stats import counters, reset_stats, stats
+from gems_dropout.backend.stats import reset_stats, stats
 from gems_dropout.commands.messages import Options, ProcessReport, say
 from gems_dropout.commands.summary import summary
 from gems_dropout.comparing.optimizers import JobComparison
@@ -27,6 +27,7 @@ from gems_dropout.fusion.settings import Settings
 from gems_dropout.recompute.scope import current_scope, recompute_outputs
 from gems_dropout.runtime.targets import target
 from gems_dropout.stock import rivals
+from gems_dropout.stock.counters import counters
 from gems_dropout.stock.fused_calls import bytes_not_saved
 from gems_dropout.stock.table import OPS, SDPA
 
@@ -100,7 +101,8 @@ class _Process:
         )
         rivals.ceded.update(taken)
         if options.fuse:
-            self._fusion = AutomaticFusion(Settings(options.even_at_zero, options.skip_dropped), options.exclude)
+            settings = Settings(options.even_at_zero, options.skip_dropped, options.inductor)
+            self._fusion = AutomaticFusion(settings, options.exclude)
         recomputing = _recomputing() if options.recompute_outputs else None
         if options.compare:
             rounds = Rounds(options.label, recomputing.suspended if recomputing else contextlib.nullcontext)

@@ -27,6 +27,7 @@ class Options:
     exclude: Sequence[str] = ()
     even_at_zero: bool = False
     skip_dropped: bool = False
+    inductor: bool = False
     compare: bool = False
     compiled: bool = False
     recompute_outputs: bool = False
@@ -43,7 +44,7 @@ class Options:
 
     @property
     def label(self) -> str:
-        names = ("attention", "fuse", "even_at_zero", "skip_dropped", "recompute_outputs")
+        names = ("attention", "fuse", "even_at_zero", "skip_dropped", "inductor", "recompute_outputs")
         chosen = [name for name in names if getattr(self, name)]
         return " ".join(["gems-dropout", *[f"--{name.replace('_', '-')}" for name in chosen]])
 

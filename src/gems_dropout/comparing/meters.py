@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from gems_dropout.fusion.capture import turns
 from gems_dropout.runtime.private import torch_private
 
 
@@ -15,19 +16,22 @@ class Reading(NamedTuple):
     peak_bytes: int  # 0 without a GPU
     size: int  # the elements of the first tensor that a module got, in each forward pass
     has_evaluated: bool
+    has_compiled: bool = False  # or captured
 
 
 class Step:
     def __init__(self, start: Any) -> None:
         self.start, self.end = start, start  # events on a GPU, and otherwise seconds
         self.peak_bytes = self.size = 0
-        self.has_evaluated = False
+        self.has_evaluated = self.has_compiled = False
 
     def reading(self) -> Reading:
         if isinstance(self.end, float):
-            return Reading((self.end - self.start) * 1e3, 0, self.size, self.has_evaluated)
+            return Reading((self.end - self.start) * 1e3, 0, self.size, self.has_evaluated, self.has_compiled)
         self.end.synchronize()
-        return Reading(self.start.elapsed_time(self.end), self.peak_bytes, self.size, self.has_evaluated)
+        return Reading(
+            self.start.elapsed_time(self.end), self.peak_bytes, self.size, self.has_evaluated, self.has_compiled
+        )
 
 
 class Meter:
@@ -37,6 +41,7 @@ class Meter:
         """Those that the job trains."""
         self._gpu = next((each.device for each in parameters if each.is_cuda), None)
         self._step, self._waiting = Step(self._now()), list[Any]()
+        self._captures = turns.captures_begun  # when the step began
         trained = [each for each in parameters if each.requires_grad and each.is_leaf]
         self._in_backward = [each.register_post_accumulate_grad_hook(self._await_next_pass) for each in trained[-1:]]
 
@@ -65,13 +70,13 @@ class Meter:
             torch_private.after_backward(self._wait)
 
     def begin_step(self) -> None:
-        self._step = Step(self._step.end)
+        self._step, self._captures = Step(self._step.end), turns.captures_begun
         self._wait()
         if self._gpu is not None:
             torch.cuda.reset_peak_memory_stats(self._gpu)
 
     def end_step(self) -> Step:
-        self._step.end = self._now()
+        self._step.end, self._step.has_compiled = self._now(), turns.captures_begun > self._captures
         self._step.peak_bytes = 0 if self._gpu is None else torch.cuda.max_memory_allocated(self._gpu)
         return self._step
 

@@ -87,9 +87,13 @@ def _verdict(time: str | None, memory: str | None) -> str:
 
 
 def estimate(pairs: Sequence[Pair], label: str) -> Comparison:
-    """If some steps held an evaluation and others did not, only the commoner kind counts."""
+    """If some steps held an evaluation and others did not, only the commoner kind counts. None that compiled does."""
     usual = statistics.mode(each.has_evaluated for pair in pairs for side in pair for each in side)
-    kept = [Pair(*[[each for each in side if each.has_evaluated == usual] for side in pair]) for pair in pairs]
+
+    def counts(step: Reading) -> bool:
+        return step.has_evaluated == usual and not step.has_compiled
+
+    kept = [Pair(*[[*filter(counts, side)] for side in pair]) for pair in pairs]
     kept = [pair for pair in kept if all(pair)]
     pairs = kept if len(kept) >= LEAST_PAIRS else pairs
     time = _estimate(pairs, lambda each: each.milliseconds)

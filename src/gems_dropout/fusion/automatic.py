@@ -12,7 +12,7 @@ import torch
 from torch.nn.modules import module as registry
 
 from gems_dropout.fusion import excluding
-from gems_dropout.fusion.capture.cache import is_capturing
+from gems_dropout.fusion.capture.turns import is_capturing
 from gems_dropout.fusion.entries import MARK
 from gems_dropout.fusion.installing import asked_settings, fuse_modules, is_ruled_out
 from gems_dropout.fusion.records import Record, records

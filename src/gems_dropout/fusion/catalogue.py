@@ -1,5 +1,7 @@
 """Which patterns are tried, and in which order."""
 
+from collections.abc import Callable
+
 from gems_dropout.fusion.matching.matches import Pattern
 from gems_dropout.fusion.patterns import (
     activation,
@@ -14,11 +16,13 @@ from gems_dropout.fusion.patterns import (
 )
 from gems_dropout.fusion.settings import Settings
 from gems_dropout.fusion.skipping import branches
+from gems_dropout.fusion.skipping.proofs import Compiler
 
 
-def patterns_for(settings: Settings) -> list[Pattern]:
+def patterns_for(settings: Settings, new_compiler: Callable[[], Compiler] | None) -> list[Pattern]:
+    """The compilers are for the branches that skip."""
     return [
-        *branches.PATTERNS * settings.skip_dropped,
+        *branches.patterns(new_compiler) * settings.skip_dropped,
         *sdpa.PATTERNS,
         *attention.PATTERNS,
         *given_scores.PATTERNS,

@@ -13,7 +13,7 @@ from gems_dropout.fusion.capture.choosing import Survey, expected_droppings, sur
 from gems_dropout.fusion.entries import MARK, can_have_entry, forward_of, give_entry
 from gems_dropout.fusion.lifetimes import keep_by_id
 from gems_dropout.fusion.marks import Mark, mark_of, owner_of
-from gems_dropout.fusion.records import Record, records
+from gems_dropout.fusion.records import EXCLUDED, Record, records
 from gems_dropout.fusion.settings import Settings
 from gems_dropout.runtime import language
 from gems_dropout.runtime.targets import warn_of_lack
@@ -21,7 +21,6 @@ from gems_dropout.runtime.targets import warn_of_lack
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 NOT_FUSED = "fuse() has not been called on it"
-EXCLUDED = "it is excluded"
 CHILD_EXCLUDED = "it holds a module that is excluded"
 BY_BLOCKS = "its blocks are captured one by one, and it runs as it is written"
 
@@ -90,17 +89,24 @@ def is_ruled_out(module: torch.nn.Module) -> bool:
     return record is not None and not record.is_automatic and record.reason in (EXCLUDED, CHILD_EXCLUDED, NOT_FUSED)
 
 
-def fuse(model: Model, *, exclude: Iterable[str] = (), even_at_zero: bool = False, skip_dropped: bool = False) -> Model:
+def fuse(
+    model: Model,
+    *,
+    exclude: Iterable[str] = (),
+    even_at_zero: bool = False,
+    skip_dropped: bool = False,
+    inductor: bool = False,
+) -> Model:
     """Make the model run its dropouts and the work around them in single kernels, on the masks that stock draws.
 
     The model is changed in place and returned. `exclude` takes qualified module names, with shell wildcards, and
     leaves those modules and all inside them unfused. With `even_at_zero`, LoRA layers that drop nothing are fused too,
     so their results in training differ from those in eval by rounding. With `skip_dropped`, stochastic depth's branches
-    leave out the samples that it drops, so an inf or a NaN in those no longer reaches the sum. `fusion_report` shows
-    the outcome.
+    leave out the samples that it drops, so an inf or a NaN in those no longer reaches the sum. With `inductor`, the
+    blocks are compiled, which takes some seconds and rules out second derivatives. `fusion_report` shows the outcome.
     """
     check_model(model)
-    settings, excluded = Settings(even_at_zero, skip_dropped), _excluded(model, exclude)
+    settings, excluded = Settings(even_at_zero, skip_dropped, inductor), _excluded(model, exclude)
     if language.absence:
         warn_of_lack("fuse() does nothing")
     fuse_modules(dict(model.named_modules()), settings, excluded)

@@ -6,7 +6,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.compiler import is_compiling
@@ -16,11 +16,12 @@ from gems_dropout.fusion.capture.cache import Alike, Cache, has_served_tensor
 from gems_dropout.fusion.capture.graphs import Call, CapturedGraph
 from gems_dropout.fusion.capture.guards import is_watched, obstacle_in_the_process
 from gems_dropout.fusion.capture.journals import Journal
+from gems_dropout.fusion.compiling import hook
 from gems_dropout.fusion.entries import MARK, forward_of, give_entry, has_entry, owner_of_forward
-from gems_dropout.fusion.lifetimes import keep_by_id
 from gems_dropout.fusion.pausing import pauses
-from gems_dropout.fusion.records import Dropping, Record, Route, records
+from gems_dropout.fusion.records import Record
 from gems_dropout.fusion.settings import Settings
+from gems_dropout.fusion.tallies import Tally, count, tallies_for
 from gems_dropout.runtime.checkpoints import checkpoints_note, in_checkpoint
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.private.torch_private import hidden_from_dynamo, run_while_tracing, saved_tensor_hooks
@@ -33,17 +34,9 @@ _last_compiled: dict[Owner, int] = {}  # when a compiler last traced a fused mod
 
 
 @run_while_tracing
-def _note_compiled(*owner: str) -> None:
-    _last_compiled[owner] = next(_clock)  # type: ignore[index]
-
-
-class _Tally(NamedTuple):
-    """What one run of a graph adds to the record of one module within it."""
-
-    record: Record
-    droppings: tuple[Dropping, ...]
-    is_fused: bool
-    fallback: Dropping | None = None
+def _note_compiled(module_name: str, class_name: str, *guarded: bool) -> None:
+    """Dynamo guards what it passes here, so that is all that `compiling/` may go by."""
+    _last_compiled[module_name, class_name] = next(_clock)
 
 
 class Mark:
@@ -55,13 +48,14 @@ class Mark:
         self._function: Any = None
         self._alike = Alike()
         self._watched: tuple[Callable[[], Any], str] = (lambda: None), ""  # the module that last stood in the way
-        self._tallies: dict[object, list[_Tally]] = {}  # by the graph, and which of its calls declined
+        self._tallies: dict[object, list[Tally]] = {}  # by the graph, and which of its calls declined
         cache.population[owner] += 1
+        hook.install()
 
     def enter(self, arguments: tuple, keywords: dict) -> tuple[object] | None:
         """The result of the `forward` that calls this, or None if that is to run its own code."""
         if is_compiling():
-            return _note_compiled(*self._owner)
+            return _note_compiled(*self._owner, self.record.settings.even_at_zero, arguments[0].training)
         return self._enter(arguments, keywords)
 
     @hidden_from_dynamo
@@ -151,17 +145,8 @@ class Mark:
         self.graph, declines = graph, graph.take_declines()
         way = (graph, *[(call, declined.reason) for call, declined in declines.items()]) if declines else graph
         if (tallies := self._tallies.get(way)) is None:
-            tallies = self._tallies[way] = []
-            for name, outline in graph.outlines.items():
-                record, droppings = record_of(module.get_submodule(name), self.record.settings), outline(declines)
-                record.droppings, record.reason = record.droppings or (), None
-                missed = [each for each in droppings if each.pattern and each.route is not Route.FUSED]
-                is_fused = not missed and any(each.pattern for each in droppings)
-                tallies += [_Tally(record, droppings, is_fused, *missed[-1:])] * bool(droppings or not name)
-        for record, droppings, is_fused, fallback in tallies:
-            record.droppings, record.reason, record.fallback = droppings, None, fallback or record.fallback
-            record.fused_calls += is_fused
-            record.unfused_calls += not is_fused
+            tallies = self._tallies[way] = tallies_for(module, graph.outlines, declines, self.record.settings)
+        count(tallies)
 
     @property
     def was_compiled(self) -> bool:
@@ -188,11 +173,6 @@ def owner_of(kind: type) -> Owner:
 
 def mark_of(module: torch.nn.Module) -> Mark | None:
     return vars(module).get(MARK) or None
-
-
-def record_of(module: torch.nn.Module, settings: Settings) -> Record:
-    mark = mark_of(module)
-    return mark.record if mark else records.get(id(module)) or keep_by_id(records, module, Record(settings=settings))
 
 
 _cache_of_restored: Callable[[], Cache | None] = lambda: None  # noqa: E731

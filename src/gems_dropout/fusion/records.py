@@ -2,12 +2,14 @@
 
 import dataclasses
 import enum
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from gems_dropout.fusion.settings import DEFAULTS, Settings
 from gems_dropout.runtime.declining import Declined
 
 GRAPHS_FILE = "<gems_dropout's graph>"  # in a traceback
+EXCLUDED = "it is excluded"
 NO_PATTERN = "no pattern fits what comes before and after it"
 INSIDE_ATTENTION = "it drops inside attention's own kernel, such as SDPA's"
 NOT_DROPPING = "nothing was dropped, as at p = 0"
@@ -28,6 +30,10 @@ class Dropping(NamedTuple):
     route: Route
     pattern: str | None = None
     obstacle: str | None = None
+
+
+# What one module within a graph has dropped, given the fused calls that declined in that run.
+Outline = Callable[[Mapping[Any, Declined]], tuple[Dropping, ...]]
 
 
 class Shortfall(Declined):

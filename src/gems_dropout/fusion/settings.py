@@ -9,6 +9,7 @@ class Settings:
 
     even_at_zero: bool = False
     skip_dropped: bool = False
+    inductor: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -3,14 +3,13 @@
 import collections
 import dataclasses
 import itertools
-import threading
 from collections.abc import Hashable
 
 import torch
 
 from gems_dropout.fusion.capture.graphs import Call, CapturedGraph
+from gems_dropout.fusion.capture.turns import capturing
 from gems_dropout.fusion.settings import Settings
-from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.targets import target
 
 MAX_GRAPHS_FOR_A_MODULE = 8
@@ -18,13 +17,6 @@ MAX_REFUSALS = 3  # of modules that are built alike
 # Layers that differ in a number, as in their place in a KV cache, get a graph each while that costs little in all.
 MAX_ODD_LAYERS, MAX_INSTRUCTIONS_FOR_ALL_LAYERS = 2, 20_000
 MAX_INSTRUCTIONS_FOR_A_MODEL, INSTRUCTIONS_FOR_A_REFUSAL = 100_000, 1_000
-
-_lock = fork_safe_lock()
-_capturing: set[int] = set()  # the thread that holds it
-
-
-def is_capturing() -> bool:
-    return threading.get_ident() in _capturing
 
 
 @dataclasses.dataclass
@@ -87,18 +79,14 @@ class Cache:
     ) -> CapturedGraph | str:
         from gems_dropout.fusion.capture import tracing  # It imports Dynamo.
 
-        with _lock:
+        with capturing():
             if found := alike.graph_for(call._asdict()):  # by another thread
                 return found
             if reason := self._why_not(alike, id(mark), owner):
                 alike.why_closed = reason
                 return reason
             alike.history = alike.history or tracing.dynamo_private.new_history()
-            try:
-                _capturing.add(threading.get_ident())
-                graph = tracing.trace(call, settings, alike.history, hidden=type(mark))
-            finally:
-                _capturing.clear()
+            graph = tracing.trace(call, settings, alike.history, hidden=type(mark))
             if isinstance(graph, CapturedGraph):
                 alike.graphs = (graph, *alike.graphs)
                 alike.captures[id(mark)] += 1

@@ -3,14 +3,13 @@
 import dataclasses
 import re
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from gems_dropout.fusion.records import GRAPHS_FILE, Dropping
+from gems_dropout.fusion.records import GRAPHS_FILE, Outline
 from gems_dropout.runtime import generator
-from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.private import torch_private
 
 MAX_FAILURES = 3
@@ -22,10 +21,6 @@ class Call(NamedTuple):
     function: Any
     arguments: tuple  # the module first
     keywords: dict
-
-
-# What one module within a graph has dropped, given the fused calls that declined in that run.
-Outline = Callable[[Mapping[Any, Declined]], tuple[Dropping, ...]]
 
 
 class RaisedHere(Exception):

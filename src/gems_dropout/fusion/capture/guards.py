@@ -1,5 +1,6 @@
 """What must hold for a graph to stand for a module's code, and Dynamo's guards do not check."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from gems_dropout.runtime.private import torch_private
+from gems_dropout.runtime.targets import target
 
 # A graph names these, or functions that call them. A kernel would pass over what a library has put in their place.
 _BUILTINS = (
@@ -38,9 +40,11 @@ def is_watched(module: torch.nn.Module) -> bool:
     return torch_private.has_hooks(module) or torch_private.is_compiled(module)
 
 
-def own_guard(classes: Iterable[type], traced: Iterable[CodeType]) -> Callable[[], bool]:
-    """Whether each method of those classes that was traced is still the same."""
-    traced_ids, scope, tests = set(map(id, traced)), dict[str, Any](), ["True"]
+def own_guard(classes: Iterable[type], traced: Iterable[CodeType], *, has_picked_backend: bool) -> Callable[[], bool]:
+    """Whether each method of those classes that was traced is still the same, and what SDPA picks its backend by."""
+    settings = functools.partial(torch_private.backend_settings, target.device_type)
+    traced_ids, scope = set(map(id, traced)), dict[str, Any](settings=settings, picked_by=settings())
+    tests = ["settings() == picked_by" if has_picked_backend else "True"]
     for kind in classes:
         attributes = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
         for name, method in attributes.items():

@@ -8,17 +8,19 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from gems_dropout.fusion.capture.choosing import expected_droppings, is_dropout
-from gems_dropout.fusion.capture.graphs import Outline
 from gems_dropout.fusion.matching.matcher import FusedCall
 from gems_dropout.fusion.matching.matches import Match
 from gems_dropout.fusion.matching.operations import operation_of, spelling
-from gems_dropout.fusion.records import INSIDE_ATTENTION, NO_PATTERN, Dropping, Route, Shortfall
+from gems_dropout.fusion.records import INSIDE_ATTENTION, NO_PATTERN, Dropping, Outline, Route, Shortfall
 from gems_dropout.runtime import reasons
 from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.private.dynamo_private import module_paths
 from gems_dropout.runtime.targets import target
+
+BY_INDUCTOR = "inductor"  # the pattern of a dropout that lies in one of its kernels
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
 _DEPTH = re.compile(r"drop_?path|stochastic_?depth", re.IGNORECASE)
@@ -64,14 +66,13 @@ def _as_written(node: Node, modules: list[torch.nn.Module]) -> tuple[Route, str 
 
 class Outliner:
     def __init__(self, root: torch.nn.Module) -> None:
-        self._named = {str(id(module)): (name, module) for name, module in root.named_modules()}
+        self._named = {id(module): (name, module) for name, module in root.named_modules()}
         self._found: dict[Node, tuple[str, Dropping | _Fused]] = {}  # with the module's name
         self._droppers: set[str] = set()  # the modules that call a dropout, which may be fused for a parent
 
     def _callers(self, node: Node) -> list[tuple[str, torch.nn.Module]]:
         """From the outermost on."""
-        keys = [key.partition("@")[0] for key in node.meta.get("nn_module_stack", ())]
-        return [self._named[key] for key in keys if key in self._named]
+        return [self._named[key] for key in module_paths(node) if key in self._named]
 
     def _holder(self, nodes: Iterable[Node]) -> str:
         """The name of the innermost module within which all were called."""
@@ -85,9 +86,9 @@ class Outliner:
         what = f"its child {children[0]}" if children else spelling(node)
         return " at ".join([what, *lines])
 
-    def note_droppings(self, graph: Graph) -> None:
+    def note_droppings(self, nodes: Iterable[Node]) -> None:
         """Before the graph is rewritten."""
-        for node in graph.nodes:
+        for node in nodes:
             if written := _as_written(node, [module for _, module in self._callers(node)]):
                 self._found[node] = self._holder([node]), Dropping(self._place(node), written[0], obstacle=written[1])
 
@@ -103,12 +104,26 @@ class Outliner:
             shortfall = next((each.reason for each in obstacles if isinstance(each, Shortfall)), None)
             self._found[match.draw] = self._holder([match.draw, match.root]), _Fused(call, unfused, shortfall)
 
-    def outlines(self) -> dict[str, Outline]:
+    def note_compiled(self) -> None:
+        """Inductor fuses whatever else drops, but for SDPA."""
+        for node, (name, found) in self._found.items():
+            if isinstance(found, Dropping) and found.route is not Route.IDLE and "attention" not in spelling(node):
+                obstacle = found.obstacle if node.meta.get("obstacles") else None
+                self._found[node] = name, Dropping(found.place, Route.FUSED, BY_INDUCTOR, obstacle)
+
+    def note_shortfall(self, reason: str) -> None:
+        """Of the whole graph."""
+        for node, (name, found) in self._found.items():
+            is_fused = isinstance(found, _Fused)
+            self._found[node] = name, found._replace(**{"shortfall" if is_fused else "obstacle": reason})  # type: ignore[arg-type]
+
+    def outlines(self, *, is_whole: bool = True) -> dict[str, Outline]:
+        """Unless the graph holds a whole call of the root, only those of the modules that drop in it."""
         entries: dict[str, list] = collections.defaultdict(list)
         for name, entry in self._found.values():
             entries[name].append(entry)
-        for name, module in self._named.values():
-            if name not in entries and name not in self._droppers:  # It may have a dropout that it has not called.
-                places = [each.place for each in expected_droppings(module)]
+        for name, module in self._named.values() if is_whole else ():
+            if name not in entries:  # It may have a dropout that it has not called.
+                places = [each.place for each in expected_droppings(module) if name not in self._droppers]
                 entries[name] = [Dropping(place, Route.IDLE) for place in places if "child" in place]
-        return {name: functools.partial(_droppings, entries[name]) for name, _ in self._named.values()}
+        return {name: functools.partial(_droppings, found) for name, found in entries.items()}

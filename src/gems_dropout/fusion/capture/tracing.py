@@ -3,7 +3,6 @@
 import contextlib
 import dis
 import functools
-import gc
 import os
 import re
 import types
@@ -14,15 +13,18 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
+from gems_dropout.fusion.capture.compiled_branches import BranchCompiler
 from gems_dropout.fusion.capture.graphs import Call, CapturedGraph
 from gems_dropout.fusion.capture.guards import own_guard
+from gems_dropout.fusion.capture.inductor import compiled_program
 from gems_dropout.fusion.capture.outlines import Outliner
 from gems_dropout.fusion.capture.peepholes import apply_peepholes
 from gems_dropout.fusion.catalogue import patterns_for
 from gems_dropout.fusion.matching import matcher
-from gems_dropout.fusion.matching.effects import effects_of, memory_of
-from gems_dropout.fusion.matching.subgraphs import program_of, subgraph
-from gems_dropout.fusion.matching.switches import SWITCHES, undone_on_error
+from gems_dropout.fusion.matching.effects import check_effects_are_known, effects_of, memory_of
+from gems_dropout.fusion.matching.operations import is_opaque, operation_of
+from gems_dropout.fusion.matching.subgraphs import Program, program_of, subgraph
+from gems_dropout.fusion.matching.switches import undone
 from gems_dropout.fusion.settings import Settings
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.private import dynamo_private, torch_private
@@ -33,7 +35,6 @@ MAX_INSTRUCTIONS = 50_000  # in one capture. A transformer's block has about 1,0
 _RATE = re.compile(r"(\.p|\['p'\]|drop\w*(?:'\])?)$")
 _TAKES_A_RATE = re.compile(r"dropout|bernoulli_|scaled_dot_product_attention")
 _HANDLERS = frozenset({"PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"})
-_ON_ITS_OWN = (dynamo_private.LOG_API_USAGE, torch.ops.aten.copy_.default)
 
 
 def _traceable(function: Any) -> types.FunctionType:
@@ -59,19 +60,18 @@ def _check_value(value: Any) -> None:
 
 
 def _check_node(node: Node) -> None:
-    """One without a value is there for an effect, which must be known."""
-    name = getattr(node.target, "__name__", node.target)
-    is_known = node.meta.get("example_value") is not None or node.target in SWITCHES or node.target in _ON_ITS_OWN
-    is_call = node.op in ("call_function", "call_method") and not dynamo_private.is_higher_order(node.target)
-    if node.op not in ("placeholder", "output") and not (is_call and (is_known or name in ("setitem", "__setitem__"))):
+    check_effects_are_known(node)
+    if node.op != "output" and is_opaque(node):
+        name = getattr(node.target, "__name__", node.target)
         raise Declined(f"its graph has {name}, whose effects are not known")
 
 
-class _Rules:
+class _Rules(dynamo_private.Rules):
     def __init__(self, module: torch.nn.Module, settings: Settings, hidden: type) -> None:
         self._module, self._settings, self._hidden = module, settings, hidden
         self.instructions, self.refusal = 0, list[str]()
         self.graph, self.text, self.outliner = Graph(), "", Outliner(module)
+        self.has_picked_backend = False  # of an SDPA that drops, once and for all
 
     @contextlib.contextmanager
     def _noting_refusal(self) -> Any:
@@ -101,6 +101,16 @@ class _Rules:
             self.refusal.append(f"it runs more than {MAX_INSTRUCTIONS:,} instructions of Python")
             raise Declined(self.refusal[-1])
 
+    def _by_inductor(self, module: GraphModule, inputs: list) -> Program | None:
+        try:
+            program = compiled_program(module, inputs, self._settings, outliner := Outliner(self._module))
+        except Declined as declined:
+            self.outliner.note_shortfall(f"it is not compiled, because {declined.reason}")
+            return None
+        self.outliner = outliner
+        self.has_picked_backend = any(operation_of(each).name == "sdpa" for each in module.graph.nodes)
+        return program
+
     def compiled(self, module: GraphModule, inputs: list) -> Callable[..., object]:
         with self._noting_refusal():
             for node in module.graph.nodes:
@@ -112,12 +122,17 @@ class _Rules:
             calls = [each for each in module.graph.nodes if each.op.startswith("call")]
             calls = [each for each in calls if each.target is not dynamo_private.LOG_API_USAGE]
             self.graph = graph = subgraph(calls, placeholders, module.graph.output_node().args[0])
-            self.outliner.note_droppings(graph)
-            self.outliner.note_fused_calls(fused := matcher.fuse_graph(graph, patterns_for(self._settings)))
+            self.outliner.note_droppings(graph.nodes)
+            patterns = patterns_for(self._settings, BranchCompiler if self._settings.inductor else None)
+            self.outliner.note_fused_calls(fused := matcher.fuse_graph(graph, patterns))
             apply_peepholes(graph, may_round=bool(fused))
+        skips = any(match.branch for match in fused.values())  # Its branches are then compiled, each by itself.
+        if self._settings.inductor and not skips and (program := self._by_inductor(module, inputs)):
+            self.text = program.text
+            return program.run
         run, self.text = program_of(graph)
         has_switches = any(effects_of(each).is_switch for each in graph.nodes)
-        return undone_on_error()(run) if has_switches else run
+        return undone(only_on_error=True)(run) if has_switches else run
 
 
 def _handles_errors(codes: Iterable[types.CodeType]) -> bool:
@@ -131,7 +146,9 @@ def _take_declines() -> dict:
     return declines
 
 
-def _captured(call: Call, rules: _Rules, history: dict) -> CapturedGraph | Declined:
+def trace(call: Call, settings: Settings, history: dict, hidden: type) -> CapturedGraph | Declined:
+    """`history` is that of modules that are built alike. What is of the class `hidden` is traced as None."""
+    rules = _Rules(call.arguments[0], settings, hidden)
     try:
         frame = as_stock(dynamo_private.capture, *call, rules, history)
     except Exception as error:
@@ -144,10 +161,11 @@ def _captured(call: Call, rules: _Rules, history: dict) -> CapturedGraph | Decli
     writes_inputs = any(each.writers for each in memory_of(inputs))
     if writes_inputs and (frame.has_side_effects or _handles_errors(frame.traced_code)):
         return Declined("it writes its inputs or buffers, so it could not run again to deal with an error")
+    classes = {type(each) for each in call.arguments[0].modules()}
     return CapturedGraph(
         run=frame.call,
         dynamos_guards=frame.holds,
-        own_guard=own_guard({type(each) for each in call.arguments[0].modules()}, frame.traced_code),
+        own_guard=own_guard(classes, frame.traced_code, has_picked_backend=rules.has_picked_backend),
         dead_objects=frame.dead_objects,
         take_declines=_take_declines,
         draws_on=tuple({device for each in nodes for device in effects_of(each).draws_on}),
@@ -158,16 +176,3 @@ def _captured(call: Call, rules: _Rules, history: dict) -> CapturedGraph | Decli
         stacks={each.name: each.stack_trace for each in nodes if each.stack_trace and each not in inputs},
         cost=rules.instructions,
     )
-
-
-def trace(call: Call, settings: Settings, history: dict, hidden: type) -> CapturedGraph | Declined:
-    """`history` is that of modules that are built alike. What is of the class `hidden` is traced as None."""
-    # Dynamo leaves the module and its arguments in reference cycles. While those stay young, they are quick to collect.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return _captured(call, _Rules(call.arguments[0], settings, hidden), history)
-    finally:
-        gc.collect(0)
-        if was_collecting:
-            gc.enable()

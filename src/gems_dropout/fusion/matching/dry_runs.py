@@ -1,5 +1,7 @@
 """Runs a graph on fake tensors of fixed sizes, to see the aten ops that each node comes down to."""
 
+import dataclasses
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +10,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from gems_dropout.fusion.matching.switches import SWITCHES, undone_on_error
+from gems_dropout.fusion.matching.operations import example, is_opaque
+from gems_dropout.fusion.matching.switches import SWITCHES, undone
 from gems_dropout.runtime.floats import autocast_type
-from gems_dropout.runtime.private import dynamo_private, torch_private
+from gems_dropout.runtime.private import dynamo_private, inductor_private, torch_private
 
 
 class AtenOp(NamedTuple):
@@ -44,6 +47,11 @@ class Step(NamedTuple):
     autocast: torch.dtype | None = None  # of a matmul of fp32 here
 
 
+@dataclasses.dataclass(eq=False)
+class _Saved:
+    storage: torch.UntypedStorage
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
     map_aggregate(value, lambda each: found.append(each) if isinstance(each, Tensor) else None)
@@ -51,6 +59,9 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def _fake(value: Any) -> Any:
+    """None for what only opaque nodes can use."""
+    if not inductor_private.is_plain_value(value):
+        return None
     if not isinstance(value, Tensor):
         return dynamo_private.hint(value)
     shape, strides = ([*map(dynamo_private.hint, each)] for each in (value.shape, value.stride()))
@@ -60,9 +71,11 @@ def _fake(value: Any) -> Any:
 
 def _call(node: Node, arguments: Any, keywords: Any) -> object:
     target: Any = node.target
+    if is_opaque(node):
+        return map_aggregate(example(node), _fake)
     if node.op == "call_method":
         return getattr(arguments[0], target)(*arguments[1:], **keywords)
-    return None if target is dynamo_private.SET_GRAD_ENABLED else SWITCHES.get(target, target)(*arguments, **keywords)
+    return SWITCHES.get(target, target)(*arguments, **keywords)
 
 
 def dry_run(graph: Graph, inputs: Sequence[object], *, change: Callable[[Node, Any], Any] | None = None) -> list[Step]:
@@ -78,16 +91,52 @@ def dry_run(graph: Graph, inputs: Sequence[object], *, change: Callable[[Node, A
         return result
 
     def steps() -> Iterator[Step]:
-        for node in [each for each in graph.nodes if each.op.startswith("call")]:
+        for node in [each for each in graph.nodes if each.op not in ("placeholder", "output")]:
             arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node], autocast = _call(node, arguments, keywords), autocast_type(probe)
-            yield Step(node, tensors_in((arguments, keywords)), values[node], [*ops], autocast)
+            values[node] = None if node.target is dynamo_private.SET_GRAD_ENABLED else _call(node, arguments, keywords)
+            yield Step(node, tensors_in((arguments, keywords)), values[node], [*ops], autocast_type(probe))
             ops.clear()
 
-    with dynamo_private.fake_mode(), torch.no_grad(), undone_on_error():
+    with dynamo_private.fake_mode(), torch.no_grad(), undone():
         probe = torch.empty(0, dtype=torch.float32, device="cpu")
         for node, value in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
             values[node] = change(node, _fake(value)) if change else _fake(value)
         given = [Step(node, [], value, []) for node, value in values.items()]
         with torch_private.dispatch_mode(note):
             return [*given, *steps()]
+
+
+def dry_value(value: Any) -> Any:
+    """A fake tensor, or a number to which the graph is then pinned. The matcher may have added its nodes."""
+
+    def evaluated(node: Node, number: Callable[[Any], Any]) -> Any:
+        if (known := example(node)) is None:
+            return _call(node, *map_arg((node.args, node.kwargs), lambda each: evaluated(each, number)))
+        return _fake(known) if isinstance(known, Tensor) else number(known)
+
+    if not isinstance(value, Node):
+        return value
+    with dynamo_private.fake_mode(), torch.enable_grad():
+        result = evaluated(value, dynamo_private.hint)
+        return result if isinstance(result, Tensor) else evaluated(value, dynamo_private.pinned)
+
+
+def saved_by_stock(graph: Graph) -> set[Node]:
+    """The inputs and outputs whose memory the graph's outputs hold for backward."""
+    saved = weakref.WeakSet[_Saved]()
+
+    def pack(tensor: Tensor) -> _Saved:
+        saved.add(held := _Saved(tensor.untyped_storage()))
+        return held
+
+    values: dict[Node, Any] = {}
+    with dynamo_private.fake_mode(), dynamo_private.hooks_while_tracing(pack), undone():
+        for node in [each for each in graph.nodes if each.op != "output"]:
+            given = map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = _fake(example(node)) if node.op == "placeholder" else _call(node, *given)
+    ends = {each: values[each] for each in (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes)}
+    values.clear()
+    del given
+    storages = {torch_private.storage_id(each.storage) for each in saved}
+    tensors = {node: each for node, each in ends.items() if isinstance(each, Tensor)}
+    return {node for node, each in tensors.items() if torch_private.storage_id(each.untyped_storage()) in storages}

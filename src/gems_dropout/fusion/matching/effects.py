@@ -7,13 +7,15 @@ import torch
 from torch.fx import Graph, Node
 
 from gems_dropout.fusion.matching.dry_runs import Step, dry_run, tensors_in
-from gems_dropout.fusion.matching.operations import example, spelling
+from gems_dropout.fusion.matching.operations import example, is_opaque, spelling
 from gems_dropout.fusion.matching.switches import SWITCHES
 from gems_dropout.runtime.declining import Declined
+from gems_dropout.runtime.private.dynamo_private import CHECKS, LOG_API_USAGE
 from gems_dropout.runtime.private.torch_private import storage_id
 
 # Whether these copy depends on strides, and a fake tensor's are not always right.
 _MAY_NOT_COPY = frozenset({"reshape", "contiguous", "flatten", "ravel", "to"})
+_HARMLESS = (LOG_API_USAGE, *CHECKS)
 _MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm"})
 
 
@@ -33,6 +35,7 @@ class Effects:
     writes: frozenset[Memory] = frozenset()
     draws_on: frozenset[torch.device] = frozenset()
     is_switch: bool = False
+    is_barrier: bool = False  # No match reaches across it.
     switches_before: int = 0
     autocast: torch.dtype | None = None
     is_dead: bool = False  # Nothing comes of it.
@@ -59,12 +62,23 @@ class _Storages:
     def add_results(self, step: Step) -> bool:
         """Whether all are in new memory."""
         results, first = tensors_in(step.result), step.operands[:1]
-        may_not_copy = spelling(step.node) in _MAY_NOT_COPY and step.result.dtype == first[0].dtype
-        is_new = not (may_not_copy or self.memory_of(results))
+        is_known = not is_opaque(step.node)
+        may_not_copy = is_known and spelling(step.node) in _MAY_NOT_COPY and step.result.dtype == first[0].dtype
+        is_new = is_known and not (may_not_copy or self.memory_of(results))
         for each in results:
             memory = frozenset([Memory(), *self.memory_of(first if may_not_copy else ())])
             self._memory.setdefault(storage_id(each.untyped_storage()), memory)
         return is_new
+
+
+def check_effects_are_known(node: Node) -> None:
+    """One without a value is there for an effect."""
+    name, has_value = getattr(node.target, "__name__", node.target), example(node) is not None
+    is_harmless = (
+        node.target in _HARMLESS or getattr(node.target, "namespace", None) == "aten" or "setitem" in str(name)
+    )
+    if node.op.startswith("call") and not (has_value or is_harmless or node.target in SWITCHES):
+        raise Declined(f"its graph has {name}, whose effects are not known")
 
 
 def _check(step: Step) -> None:
@@ -79,7 +93,7 @@ def _check(step: Step) -> None:
 def note_effects(graph: Graph) -> None:
     steps = dry_run(graph, [example(each) for each in graph.find_nodes(op="placeholder")])
     storages = _Storages(tensors_in([each.result for each in steps if each.node.op == "placeholder"]))
-    switches = 0
+    switches, has_unknown_aliases = 0, any(is_opaque(each.node) for each in steps)
     for position, step in enumerate(steps):
         _check(step)
         is_new, is_switch = storages.add_results(step), step.node.target in SWITCHES
@@ -92,6 +106,7 @@ def note_effects(graph: Graph) -> None:
             writes=writes,
             draws_on=frozenset(each.device for op in drawing for each in tensors_in((op.arguments, op.results))),
             is_switch=is_switch,
+            is_barrier=is_switch or is_opaque(step.node) or bool(has_unknown_aliases and writes),
             switches_before=switches,
             autocast=step.autocast,
         )
@@ -102,7 +117,7 @@ def note_effects(graph: Graph) -> None:
         memory.is_shared = True
     for node in [each.node for each in reversed(steps)]:
         effects = effects_of(node)
-        is_pure = not (effects.writes or effects.draws_on or effects.is_switch)
+        is_pure = not (effects.writes or effects.draws_on or effects.is_barrier)
         is_dead = is_pure and all(effects_of(each).is_dead for each in node.users)
         node.meta["effects"] = dataclasses.replace(effects, is_dead=is_dead)
 

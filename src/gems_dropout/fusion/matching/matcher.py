@@ -46,31 +46,38 @@ def _erase(node: Node) -> None:
     node.graph.erase_node(node)
 
 
+def _with_fallback(fused: Node, call: FusedCall, match: Match, later_patterns: Sequence[Pattern]) -> Node:
+    inputs = [*dict.fromkeys([*match.inputs, *symbols_of(fused.graph)])]
+    unfused = subgraph(match.nodes, inputs, (match.root, *match.exposed) if match.exposed else match.root)
+    call.instead += _rewrite(unfused, later_patterns)
+    return fused.graph.call_function(_or_unfused(call, program_of(unfused).run), (fused, *inputs))
+
+
 def _put_in(match: Match, replacement: Replacement, name: str, later_patterns: Sequence[Pattern]) -> FusedCall:
-    graph, results = match.root.graph, (match.root, *match.exposed)
-    inputs = [*dict.fromkeys([*match.inputs, *symbols_of(graph)])]
-    unfused = subgraph(match.nodes, inputs, results if match.exposed else match.root)
-    call = FusedCall(name, [*_rewrite(unfused, later_patterns)])
+    graph, call, draws_on = match.root.graph, FusedCall(name, []), effects_of(match.draw).draws_on
     fused = graph.call_function(replacement.run, kwargs=dict(replacement.operands))
-    chosen = graph.call_function(_or_unfused(call, program_of(unfused).run), (fused, *inputs))
-    for at, result in enumerate(results):
-        new = graph.call_function(operator.getitem, (chosen, at)) if match.exposed else chosen
-        new.meta = {**result.meta, "effects": dataclasses.replace(effects_of(result), writes=frozenset(), is_new=True)}
-        result.replace_all_uses_with(new, lambda user: user not in match.nodes)
     fused.meta = {**match.draw.meta, "effects": dataclasses.replace(effects_of(match.draw), writes=frozenset())}
+    chosen = _with_fallback(fused, call, match, later_patterns) if replacement.may_decline else fused
+    for at, result in enumerate((match.root, *match.exposed)):
+        new = graph.call_function(operator.getitem, (chosen, at)) if match.exposed else chosen
+        effects = dataclasses.replace(effects_of(result), writes=frozenset(), draws_on=draws_on, is_new=True)
+        new.meta = {**result.meta, "effects": effects}
+        result.replace_all_uses_with(new, lambda user: user not in match.nodes)
     for node in reversed(match.nodes):
         _erase(node)
     return call
 
 
 def _replace(match: Match, pattern: Pattern, later_patterns: Sequence[Pattern]) -> FusedCall | None:
-    graph = match.root.graph
+    graph, replacement = match.root.graph, None
     match.place.append(marker := graph.call_function(tuple))
     try:
         with graph.inserting_before(marker):
             replacement = pattern.replacement(match)
             return replacement and _put_in(match, replacement, pattern.name, later_patterns)
     finally:
+        while not replacement and marker.prev is not match.place:
+            graph.erase_node(marker.prev)
         graph.erase_node(marker)
 
 

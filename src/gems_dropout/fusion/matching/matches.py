@@ -25,6 +25,7 @@ class Match:
         self.draw = draws[0] if draws else self.nodes[0]
         self.place = max(self.draw, *self.inputs)  # after which the fused call goes
         self.autocast = effects_of(self.root).autocast
+        self.is_compiled = False  # Nothing then writes a tensor, and the compiler decides what is saved.
 
     def __getattr__(self, name: str) -> Any:
         return self._names.get(name)
@@ -50,7 +51,7 @@ class Match:
         while (node := node.next) is not self.root.next:
             effects = effects_of(node)
             draws_between = effects.draws_on and self.draw < node <= self.place
-            if node not in self.nodes and (effects.is_switch or effects.writes & memory or draws_between):
+            if node not in self.nodes and (effects.is_barrier or effects.writes & memory or draws_between):
                 return False
         return all(user in self.nodes or user > self.place for each in self.exposed for user in each.users)
 
@@ -58,7 +59,7 @@ class Match:
         """Whether nothing can write this tensor after the fused call, which may then save it."""
         effects, own = effects_of(node), {effects_of(each).position for each in self.nodes}
         is_written = any(at > effects.position for each in effects.memory for at in each.writers - own)
-        return not (is_written or any(each.is_shared for each in effects.memory))
+        return self.is_compiled or not (is_written or any(each.is_shared for each in effects.memory))
 
     def needs_copy(self, node: Node) -> bool:
         """For a tensor that the fused call saves, and stock does not."""
@@ -95,11 +96,12 @@ class Replacement(NamedTuple):
 
     run: Callable[..., object]
     operands: Mapping[str, Any]
+    may_decline: bool = True
 
 
 class Pattern(NamedTuple):
     name: str
     term: Term
-    # It may give None, or raise `Declined` with a reason for the report. It adds no node before it is sure.
+    # It may give None, or raise `Declined` with a reason for the report.
     replacement: Callable[[Match], Replacement | None]
     may_expose: bool = False

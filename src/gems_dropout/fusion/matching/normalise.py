@@ -1,11 +1,12 @@
 """Rewrites a graph so that a tensor's users are just the nodes that need its values. No result changes."""
 
+import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from gems_dropout.fusion.matching.operations import example, is_tensor, operation_of, spelling
+from gems_dropout.fusion.matching.operations import example, is_opaque, is_tensor, operation_of, spelling
 from gems_dropout.runtime.private import dynamo_private
 
 _BY_ANOTHERS_SHAPE = {"view_as": "view", "reshape_as": "reshape", "expand_as": "expand"}
@@ -35,7 +36,7 @@ def _free_of_tensors(node: Node) -> None:
         if isinstance(value, torch.Size):
             node.target, node.args = torch.Size, ([dynamo_private.computed(each, symbols) for each in value],)
         else:
-            node.target, node.args = int, (dynamo_private.computed(value, symbols),)
+            node.target, node.args = operator.pos, (dynamo_private.computed(value, symbols),)
     elif name in _BY_ANOTHERS_SHAPE and len(node.args) == 2:
         node.target, node.args = _BY_ANOTHERS_SHAPE[name], (node.args[0], shape_of(node))
     elif operation_of(node).name == "cast" and any(map(is_tensor, node.args[1:])):
@@ -56,7 +57,7 @@ def _pass_on_write(node: Node) -> None:
 
 
 def normalise(graph: Graph) -> None:
-    for node in [each for each in graph.nodes if each.op.startswith("call")]:
+    for node in [each for each in graph.nodes if each.op.startswith("call") and not is_opaque(each)]:
         with graph.inserting_before(node):
             _free_of_tensors(node)
         if _returns_its_input(node):

@@ -11,6 +11,9 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from gems_dropout.ops.fused.fused_dropout.activation_constants import LEAK
+from gems_dropout.runtime.private.dynamo_private import is_higher_order
+from gems_dropout.runtime.private.inductor_private import is_plain_value
+from gems_dropout.runtime.private.torch_private import tree_leaves
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _OPERATORS_IN_PLACE = {operator.iadd: "add_", operator.imul: "mul_", operator.itruediv: "div_"}
@@ -37,6 +40,15 @@ def is_number(value: object) -> bool:
 
 def is_tensor(value: object) -> bool:
     return isinstance(example(value), torch.Tensor)
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether it holds a graph of its own, or meets a tensor that is not plain or a size that depends on data."""
+    if "is_opaque" not in node.meta:
+        values = tree_leaves([*map(example, (node, *node.all_input_nodes))])
+        is_a_graph = node.op in ("get_attr", "call_module") or is_higher_order(node.target)
+        node.meta["is_opaque"] = is_a_graph or not all(map(is_plain_value, values))
+    return node.meta["is_opaque"]
 
 
 def spelling(node: Node) -> str:
@@ -198,7 +210,9 @@ _SPELLINGS: dict[str, Callable[..., Operation]] = {
 
 
 def operation_of(value: object) -> Operation:
-    if not isinstance(value, Node) or not is_tensor(value) or not (read := _SPELLINGS.get(spelling(value))):
+    if not (isinstance(value, Node) and is_tensor(value) and (read := _SPELLINGS.get(spelling(value)))) or is_opaque(
+        value
+    ):
         return UNKNOWN
     try:
         return read(value, *value.args, **value.kwargs)

@@ -18,6 +18,7 @@ from gems_dropout.fusion.patterns.sdpa import NAME
 from gems_dropout.ops.attention.attending import Operands, problem_of
 from gems_dropout.ops.common.structs import Struct, T
 from gems_dropout.ops.fused.dropout_attention import DROPOUT_ATTENTION
+from gems_dropout.ops.fused.dropout_attention.laid_out import GradientOrders
 from gems_dropout.ops.fused.dropout_attention.written_out import WrittenOutCall
 from gems_dropout.ops.sdpa.speed import beats_given_scores
 from gems_dropout.runtime.declining import Declined
@@ -25,7 +26,7 @@ from gems_dropout.runtime.floats import cast, copy_as, rounded, uses_tf32
 from gems_dropout.runtime.plan import Ints, TensorSpec
 from gems_dropout.runtime.targets import target
 from gems_dropout.stock.fused_calls import StandingIn, on_stocks_mask
-from gems_dropout.tiling.strides import compacted, dense_strides, preserved_strides, row_major
+from gems_dropout.tiling.strides import compacted, row_major
 
 
 def formula(queries: Name, keys: Name, has_keys_in_rows: Name, addend: Name, alpha: Name) -> Term:
@@ -34,7 +35,7 @@ def formula(queries: Name, keys: Name, has_keys_in_rows: Name, addend: Name, alp
 
 
 @dataclasses.dataclass
-class _Attended(Struct, Generic[T]):
+class Attended(Struct, Generic[T]):
     input: T  # the queries
     keys: T
     values: T
@@ -48,12 +49,11 @@ class _Attended(Struct, Generic[T]):
     order: Ints | None  # in memory, of the output's dimensions
     tf32: bool
 
-    def as_call(self: "_Attended[TensorSpec]", device: torch.device) -> StandingIn:
+    def as_call(self: "Attended[TensorSpec]", device: torch.device) -> StandingIn:
         factors = self.input, self.keys, self.values
         problem = problem_of(Operands(*factors, self.bias), diagonal=None, tf32=self.tf32)
         if not beats_given_scores(problem, target.chip(device)):
             raise Declined("stock is quicker for matrices of this size and number")
-        layouts = [preserved_strides(each.shape, each.strides) for each in factors]
         call = WrittenOutCall(
             *factors,
             bias=self.bias,
@@ -64,14 +64,14 @@ class _Attended(Struct, Generic[T]):
             seen=self.seen,
             filler=rounded(self.filler, self.logits_dtype),
             rounds_sums=self.logits_dtype == torch.float16 and self.bias is not None,
-            gradient_strides=[each if each[-1] == 1 else None for each in layouts],
-            output_strides=self.order and dense_strides((*problem.shape[:-1], problem.width), self.order),
+            output_order=self.order,
+            **GradientOrders.like(*factors),
         )
         dropped = TensorSpec(-1, self.dropped_dtype, problem.shape, row_major(problem.shape))
         return StandingIn(call, dropped, spares_dropped=True)
 
 
-_fused = on_stocks_mask(NAME, DROPOUT_ATTENTION, _Attended, masks=("seen",))
+_fused = on_stocks_mask(NAME, DROPOUT_ATTENTION, Attended, masks=("seen",))
 
 
 def _as_saved(match: Match, tensor: Node, dtype: torch.dtype, *, given: Node | None = None) -> Node:

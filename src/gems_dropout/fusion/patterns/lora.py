@@ -39,14 +39,14 @@ def _undropped(input: Name) -> Term:
 
 
 @dataclasses.dataclass
-class _Adapted(Projected[T]):
+class Adapted(Projected[T]):
     up: T
     base_weight: T | None
     base_bias: T | None
     base_result: T | None
     scaling: float
 
-    def as_call(self: "_Adapted[TensorSpec]", device: torch.device) -> StandingIn:
+    def as_call(self: "Adapted[TensorSpec]", device: torch.device) -> StandingIn:
         dtype, dropped = self.checked()
         input, up, outputs = self.input, self.up, self.up.shape[:1]
         shapes = [
@@ -77,7 +77,7 @@ class _Adapted(Projected[T]):
         return StandingIn(call, dropped)
 
 
-_fused = on_stocks_mask("LoRA", LORA_LINEAR, _Adapted)
+_fused = on_stocks_mask("LoRA", LORA_LINEAR, Adapted)
 
 
 def _fits_base(match: Match, stored: torch.dtype) -> bool:
@@ -95,11 +95,13 @@ def _replacement(match: Match) -> Replacement | None:
     if not (is_number(match.scaling) and down.dim() == up.dim() == 2 and _fits_base(match, stored)):
         return None
     saves_input = stored == input.dtype and (down.requires_grad or (weight is not None and weight.requires_grad))
+    # A compiler makes that cast within the input's producer, once for all its users.
+    cast_input = match.call(floats.cast, match.input, stored) if match.is_compiled else None
     # The op saves its cast of a factor where it makes one, and stock saves a factor for its input's gradient.
     operands = {
         "p": match.p or 0.0,
         "input": match.input,
-        "kept": match.kept(match.input, unless=not saves_input),
+        "kept": cast_input or match.kept(match.input, unless=not saves_input),
         "weight": match.kept(match.down, unless=down.dtype != dtype or input.requires_grad),
         "bias": None,
         "up": match.kept(match.up, unless=up.dtype != dtype or input.requires_grad or down.requires_grad),

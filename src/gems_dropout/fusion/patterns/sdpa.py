@@ -1,5 +1,6 @@
 """`F.scaled_dot_product_attention` with dropout, on the mask of the backend that stock picks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,10 +9,11 @@ from torch import Tensor
 from gems_dropout.fusion.matching.formulas import Name, Term, sdpa, term_of
 from gems_dropout.fusion.matching.matches import Match, Pattern, Replacement
 from gems_dropout.fusion.matching.operations import example
+from gems_dropout.ops.sdpa.calls import SdpaCall
 from gems_dropout.ops.sdpa.whole import plan_whole
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.floats import cast
-from gems_dropout.runtime.plan import Plan
+from gems_dropout.runtime.plan import Draft, Plan
 from gems_dropout.runtime.private.torch_private import backend_settings
 from gems_dropout.runtime.replayers.planned_function import PlannedFunction
 from gems_dropout.runtime.targets import target
@@ -29,12 +31,17 @@ def formula(q: Name, k: Name, v: Name, mask: Name, p: Name, causal: Name, scale:
     return sdpa(q, k, v, mask, p, causal, scale, gqa)
 
 
+def cleared(arguments: Sequence[object], *, after: int = 0) -> tuple[Draft, SdpaCall]:
+    """For the formula's arguments, once autocast's casts have been made."""
+    with torch.autocast(target.device_type, enabled=False):
+        given = AttentionCall(dict(zip(_ARGUMENTS, arguments, strict=True)), min_elements=0, after=after)
+        return given.draft, given.cleared_as_stock_picks()
+
+
 def _decide(generator: None, settings: tuple, protects_any_bias: bool, *arguments: object) -> Plan:
-    with torch.autocast(target.device_type, enabled=False):  # Its casts have been made.
-        given = AttentionCall(dict(zip(_ARGUMENTS, arguments, strict=True)), min_elements=0, after=3)
-        call = given.cleared_as_stock_picks()._replace(protects_any_bias=protects_any_bias)
-    check_recomputation(given.draft)
-    plan = plan_whole(given.draft, call)
+    draft, call = cleared(arguments, after=3)
+    check_recomputation(draft)
+    plan = plan_whole(draft, call._replace(protects_any_bias=protects_any_bias))
     return plan._replace(tallies=((bytes_not_saved, call.bytes_not_saved),)) if plan.derivative else plan
 
 

@@ -1,6 +1,7 @@
 """Stochastic depth together with its branch: the nodes that make the dropped tensor, and nothing else."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.fx import Node
@@ -11,7 +12,7 @@ from gems_dropout.fusion.matching.matches import Match, Pattern, Replacement
 from gems_dropout.fusion.matching.operations import example, is_tensor, operation_of
 from gems_dropout.fusion.matching.subgraphs import subgraph
 from gems_dropout.fusion.patterns import drop_path
-from gems_dropout.fusion.skipping.proofs import Branch
+from gems_dropout.fusion.skipping.proofs import Branch, Compiler
 from gems_dropout.fusion.skipping.skipper import Skipper, computes_all
 from gems_dropout.runtime.declining import Declined
 
@@ -51,7 +52,7 @@ def _comes_from_the_batch(node: Node, known: dict[Node, bool]) -> bool:
     return known[node]
 
 
-def _branch(match: Match) -> tuple[Branch, list[Node]]:
+def _branch(match: Match, compiler: Compiler | None) -> tuple[Branch, list[Node]]:
     """And its inputs."""
     nodes: list[Node] = match.branch
     if nodes is None:
@@ -63,14 +64,14 @@ def _branch(match: Match) -> tuple[Branch, list[Node]]:
         raise Declined("its branch changes a tensor that it did not make")
     known: dict[Node, bool] = {}
     may_have_samples = [is_tensor(each) and _comes_from_the_batch(each, known) for each in inputs]
-    return Branch(subgraph(nodes, inputs, match.input), may_have_samples), inputs
+    return Branch(subgraph(nodes, inputs, match.input), may_have_samples, compiler), inputs
 
 
-def _replacement(match: Match) -> Replacement | None:
+def _replacement(new_compiler: Callable[[], Compiler] | None, match: Match) -> Replacement | None:
     if not drop_path.drawn(match):
         return None
     try:
-        branch, inputs = _branch(match)
+        branch, inputs = _branch(match, new_compiler() if new_compiler else None)
         branch.check([*map(example, inputs)], example(match.residual))
     except Declined as declined:
         raise computes_all(declined.reason) from None
@@ -80,4 +81,6 @@ def _replacement(match: Match) -> Replacement | None:
     return Replacement(skipper.branch_on_kept_samples, {"inputs": inputs, **operands})
 
 
-PATTERNS = [Pattern(drop_path.NAME, _WithBranch(term_of(drop_path.formula)), _replacement)]
+def patterns(new_compiler: Callable[[], Compiler] | None) -> list[Pattern]:
+    term = _WithBranch(term_of(drop_path.formula))
+    return [Pattern(drop_path.NAME, term, functools.partial(_replacement, new_compiler))]

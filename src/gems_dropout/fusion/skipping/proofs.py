@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from gems_dropout.fusion.matching.dry_runs import AtenOp, Step, dry_run, tensors_in
 from gems_dropout.fusion.matching.operations import spelling
-from gems_dropout.fusion.matching.subgraphs import program_of
+from gems_dropout.fusion.matching.subgraphs import Program, program_of
 from gems_dropout.fusion.skipping.sample_axes import Axis, Call, Operand, axes_of_results, axis_of_constant
 from gems_dropout.fusion.skipping.subsets import LEAST_SIZE, Subset
 from gems_dropout.runtime.declining import Declined
@@ -19,6 +19,9 @@ from gems_dropout.runtime.private.dynamo_private import hint
 _RESHAPES = {"view": "view", "reshape": "reshape", "unflatten": "reshape", "expand": "expand", "broadcast_to": "expand"}
 _OTHER_COUNTS = (11, 13)  # which few other sizes are multiples of
 _GOES_BY_SIZE = "its branch goes by the number of samples"
+
+# Takes a branch and the places of its inputs that have samples, and gives what runs in its place.
+Compiler = Callable[[Program, Sequence[int]], Callable[..., Any]]
 
 
 class _Layout(NamedTuple):
@@ -99,9 +102,21 @@ def _taking_a_subset(graph: Graph, batched: Sequence[int], residual_at: int | No
     output.args = ((output.args[0], residual),)
 
 
+def _calling_compiled(graph: Graph, batched: Sequence[int], compiler: Compiler) -> Graph:
+    """One with the same inputs. The compiled branch takes the number of samples from a tensor."""
+    outer, (*inputs, count) = Graph(), graph.find_nodes(op="placeholder")
+    given = [*map(outer.node_copy, (*inputs, count))]
+    with graph.inserting_after(count):
+        count.replace_all_uses_with(graph.call_method("size", (inputs[batched[0]], 0)))
+    graph.erase_node(count)
+    compiled = compiler(program_of(graph), batched)
+    outer.output(outer.call_function(lambda *parts: compiled(*parts), tuple(given[:-1])))
+    return outer
+
+
 class Branch:
-    def __init__(self, graph: Graph, may_have_samples: Sequence[bool]) -> None:
-        self._graph, self._may_have_samples = graph, may_have_samples
+    def __init__(self, graph: Graph, may_have_samples: Sequence[bool], compiler: Compiler | None) -> None:
+        self._graph, self._may_have_samples, self.compiler = graph, may_have_samples, compiler
         for node in graph.nodes:
             node.meta = {}  # Dynamo's fake tensors
 
@@ -143,5 +158,6 @@ class Branch:
     def on_subsets(self, inputs: Sequence[Any], residual: Tensor) -> Callable[..., tuple[Tensor, Tensor]]:
         """A function of inputs of these sizes, a subset's size, the subset and the residual."""
         graph, batched = self._proved(inputs, residual)
+        graph = _calling_compiled(graph, batched, self.compiler) if self.compiler else graph
         _taking_a_subset(graph, batched, next((at for at in batched if inputs[at] is residual), None))
         return program_of(graph).run

@@ -59,7 +59,7 @@ class Skipper:
             is_kept = draw.kept()
         except Declined as declined:
             return computes_all(declined.reason)
-        if is_kept.all() or not draw.make():
+        if (is_kept.all() and not self._branch.compiler) or not draw.make():
             return _NOTHING_TO_SPARE
         subset = Subset.of(is_kept, device)
         part, residual = run(*inputs, len(subset.taken), subset, residual)

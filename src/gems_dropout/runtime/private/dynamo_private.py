@@ -4,6 +4,7 @@ A function is captured by the entry that ahead-of-time compilation uses. So no f
 limits and stances of `torch.compile` play no part.
 """
 
+import abc
 import builtins
 import collections
 import contextlib
@@ -19,11 +20,12 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType
-from typing import Any, NamedTuple, Protocol
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config, convert_frame, pgo, symbolic_convert, utils
 from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 from torch._dynamo.metrics_context import MetricsContext
@@ -77,6 +79,7 @@ _CALLER_HIDES_MODES = "torch_function_mode_stack_state_mgr" not in convert_frame
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
 LOG_API_USAGE = torch._C._log_api_usage_once
+CHECKS = (torch._check, torch._assert)
 
 
 def _check(condition: object, message: object = None) -> None:
@@ -92,20 +95,25 @@ def _check_with(error: type, condition: object, message: object) -> None:
 _CHECKS: dict[int, Any] = {id(torch._check): _check, id(torch._assert): _check, id(torch._check_with): _check_with}
 
 
-class Rules(Protocol):
+class Rules(abc.ABC):
     """What the caller decides while Dynamo traces. Any of them may raise, which ends the capture."""
 
     def seen_as(self, value: object) -> Any:
         """What Dynamo is to take for a value that the code reads: itself, None, or a function to trace into."""
+        return value
 
     def is_rate(self, name: str, value: object) -> bool:
         """Whether this number is an input of the graph from the start."""
+        return False
 
     def takes_any_rate(self, target: object) -> bool:
         """Whether the result of that call has one shape for all numbers between 0 and 1."""
+        return False
 
-    def count_instruction(self) -> Any: ...
+    def count_instruction(self) -> Any:
+        return None
 
+    @abc.abstractmethod
     def compiled(self, module: GraphModule, inputs: list) -> Callable[..., object]: ...
 
 
@@ -302,6 +310,9 @@ def capture(function: FunctionType, arguments: tuple, keywords: dict, rules: Rul
     return frame
 
 
+allow_any_size = torch._dynamo.maybe_mark_dynamic  # of a tensor along a dimension, for the next capture
+
+
 def is_compiled_function(value: object) -> bool:
     return (
         isinstance(value, FunctionType)
@@ -325,6 +336,10 @@ def is_higher_order(target: object) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
+def is_checkpoint(target: object) -> bool:
+    return target is torch.ops.higher_order.tag_activation_checkpoint
+
+
 fake_mode = functools.partial(FakeTensorMode, allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
@@ -333,6 +348,55 @@ def hint(number: Any) -> Any:
     if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
         return number
     return number.node.pytype(number.node.hint)
+
+
+def pinned(number: Any) -> Any:
+    """That value, with a guard."""
+    return number.node.pytype(number) if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
+
+
+@contextlib.contextmanager
+def hooks_while_tracing(pack: Callable[[torch.Tensor], object]) -> Iterator[None]:
+    """Dynamo keeps saved-tensor hooks from running."""
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(False)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed):
+            yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
+class TracedFrame(NamedTuple):
+    code: CodeType
+    scope: dict[str, Any]  # in which a path such as `L['self'].attention` has its value
+
+
+def traced_frame() -> TracedFrame:
+    """That from which the graph comes that a backend has been given."""
+    tracer = InstructionTranslator.current_tx()
+    return TracedFrame(tracer.f_code, {"L": tracer.f_locals, "G": tracer.f_globals})
+
+
+def scope_of(frame: FrameType) -> dict[str, Any]:
+    return {"L": frame.f_locals, "G": frame.f_globals}
+
+
+def path_of_local(name: str) -> str:
+    return f"L[{name!r}]"
+
+
+def module_paths(node: Node) -> dict[int, str]:
+    """Of the modules within which it was called, from the outermost on, by their ids."""
+    stack = node.meta.get("nn_module_stack", {})
+    return {int(key): path for name, (path, _) in stack.items() if (key := name.partition("@")[0]).isdecimal()}
+
+
+def example_mode(example: Any) -> contextlib.AbstractContextManager:
+    """Within this block, ops on Dynamo's fake tensors, such as this one, keep their symbolic sizes."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(example.fake_mode)
+    stack.enter_context(enable_python_dispatcher())
+    return stack
 
 
 def computed(size: int | torch.SymInt, symbols: Sequence[Node]) -> Node | int:

@@ -3,13 +3,21 @@
 import copy
 import functools
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.fx import Node
 
+from gems_dropout.runtime.private.torch_private import base_of, is_plain_tensor
+
+Options = Mapping[str, Any]  # of Inductor
+
 _NAMES = {
+    "compile": "torch._inductor.compile_fx:compile_fx",
+    "float pass": "torch._functorch._aot_autograd.graph_compile:_apply_tensorify_python_scalars",
+    "autograd config": "torch._functorch.config",
     "backend": "torch:_TorchCompileInductorWrapper",
     "config": "torch._inductor.config",
     "pass": "torch._inductor.custom_graph_pass:CustomGraphPass",
@@ -22,7 +30,14 @@ _NAMES = {
     "install guard": "torch._dynamo.guards:install_guard",
     "guard manager": "torch._dynamo.guards:GuardBuilder.get_guard_manager",
 }
-_SETTINGS = ("fallback_random", "reorder_for_locality", "joint_custom_pre_pass", "post_grad_custom_post_pass")
+_CACHEABLE = "unsafe_marked_cacheable_functions"
+_PASSES = ("joint_custom_pre_pass", "post_grad_custom_post_pass")
+_SETTINGS = ("fallback_random", "reorder_for_locality", "shape_padding", _CACHEABLE, *_PASSES)
+_AUTOGRAD_SETTINGS = {
+    "force_non_lazy_backward_lowering": True,
+    "donated_buffer": False,  # Otherwise `retain_graph=True` raises, unless the first backward had it.
+    "backward_pass_autocast": "off",
+}
 # These describe one node's value, and are not handed on.
 _OWN_NOTES = ("val", "tensor_meta", "eager_input_vals", "unbacked_bindings", "example_value")
 
@@ -34,7 +49,9 @@ def _get(name: str) -> Any:
 
 def missing_names() -> list[str]:
     missing = []
-    for path in [*_NAMES.values(), *[f"{_NAMES['config']}:{name}" for name in _SETTINGS]]:
+    settings = [f"{_NAMES['config']}:{name}" for name in _SETTINGS]
+    settings += [f"{_NAMES['autograd config']}:{name}" for name in _AUTOGRAD_SETTINGS]
+    for path in [*_NAMES.values(), *settings]:
         try:
             pkgutil.resolve_name(path)
         except (AttributeError, ImportError):
@@ -42,20 +59,51 @@ def missing_names() -> list[str]:
     return missing
 
 
-def before_each_compile(adjust: Callable[[torch.fx.GraphModule, list, dict[str, Any]], dict[str, Any]]) -> None:
-    """`torch.compile` will use `adjust(graph, example inputs, its options)` as its options. Export does not."""
+def around_each_compile(
+    wrapper: Callable[[torch.fx.GraphModule, list, Options, Callable[[Options], Any]], Any],
+) -> None:
+    """`torch.compile` will call `wrapper(graph, example inputs, its options, inductor)`. Export does not.
+
+    `inductor(options)` compiles that graph as it is by then.
+    """
     original = _get("backend").__call__
 
     @functools.wraps(original)
-    def compile_adjusted(backend: Any, graph: torch.fx.GraphModule, inputs: list, **keywords: object) -> Any:
-        adjusted = copy.copy(backend)
-        adjusted.config = adjust(graph, inputs, backend.config)
-        return original(adjusted, graph, inputs, **keywords)
+    def compile_wrapped(backend: Any, graph: torch.fx.GraphModule, inputs: list, **keywords: object) -> Any:
+        def inductor(options: Options) -> Any:
+            adjusted = copy.copy(backend)
+            adjusted.config = options
+            return original(adjusted, graph, inputs, **keywords)
 
-    _get("backend").__call__ = compile_adjusted
+        return wrapper(graph, inputs, backend.config, inductor)
+
+    _get("backend").__call__ = compile_wrapped
 
 
-def with_pass(setting: str, options: dict[str, Any], ours: Callable[[torch.fx.Graph], None], key: str) -> Any:
+def compile_both_passes(graph: torch.fx.GraphModule, inputs: list, options: Options) -> Callable[..., Any]:
+    """For a graph that Dynamo is capturing. Its backward is compiled now, and suits any later call of `backward`."""
+    # That pass would have Dynamo start again, and pin each float that the graph does not take as it expects.
+    with _get("autograd config").patch(_AUTOGRAD_SETTINGS), mock.patch(_NAMES["float pass"].replace(":", ".")):
+        return _get("compile")(graph, inputs, config_patches=options)
+
+
+def compiled_nodes(results: Iterable[object]) -> list[Any]:
+    """Those in autograd's graph, for what a compiled graph has returned."""
+    nodes = [base_of(each).grad_fn for each in results if isinstance(each, torch.Tensor)]
+    return [each for each in nodes if type(each).__name__ == "CompiledFunctionBackward"]
+
+
+def is_forward(graph: torch.fx.Graph) -> bool:
+    """Of a partitioned graph. Its outputs are then the program's, followed by what it saves."""
+    return all(each.name.startswith("primals_") for each in graph.find_nodes(op="placeholder"))
+
+
+def with_cacheable(options: Options, functions: Mapping[str, str]) -> Options:
+    """The option that lets graphs be cached that call these functions, or those that the user has named."""
+    return {_CACHEABLE: {**options.get(_CACHEABLE, getattr(_get("config"), _CACHEABLE)), **functions}}
+
+
+def with_pass(setting: str, options: Options, ours: Callable[[torch.fx.Graph], None], key: str) -> Any:
     """The user's passes for that setting, and then ours. `key` becomes a part of the key of Inductor's caches."""
     theirs = options.get(setting, getattr(_get("config"), setting))
     # A release that knows lists of passes may give them further arguments, so there it calls them itself.
@@ -108,6 +156,22 @@ def _is_plain(value: object) -> bool:
     if not isinstance(value, _get("fake tensor")) or value.layout != torch.strided or value.is_nested:
         return False
     return not any(map(depends_on_data, (*value.shape, *value.stride(), value.storage_offset())))
+
+
+def is_plain_value(value: object) -> bool:
+    """For a leaf of a traced value: a plain tensor, a number that does not depend on data, or a constant."""
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return not depends_on_data(value)
+    return not isinstance(value, torch.Tensor) or _is_plain(value) or is_plain_tensor(value)
+
+
+def copy_of(graph: torch.fx.Graph) -> torch.fx.Graph:
+    """Of Dynamo's, which it may stand for."""
+    new, copies = torch.fx.Graph(), dict[Node, Node]()
+    for node in graph.nodes:
+        copies[node] = new.node_copy(node, copies.__getitem__)
+        vars(copies[node]).update({name: each for name, each in vars(node).items() if name == "_dynamo_source"})
+    return new
 
 
 def plain_results(node: Node) -> list[torch.Tensor]:

@@ -9,6 +9,7 @@ import functools
 import inspect
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType, FunctionType
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
@@ -415,6 +417,14 @@ _HOOK_KINDS = ("forward", "forward_pre", "backward", "backward_pre")
 GLOBAL_HOOKS = [_find(f"nn.modules.module._global_{kind}_hooks", True) for kind in _HOOK_KINDS]
 MODULE_CALL = _find("nn.Module._wrapped_call_impl")  # what `Module.__call__` is, unless a tracer has replaced it
 PARAMETERS, CHILDREN = "_parameters", "_modules"  # keys of a module's `__dict__`
+
+
+_CALL_IMPL = _find("nn.Module._call_impl.__code__")
+
+
+def running_modules() -> list[torch.nn.Module]:
+    """Those that this thread is within."""
+    return [frame.f_locals["self"] for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is _CALL_IMPL]
 
 
 def is_replica(module: torch.nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """The op's two calls, and what they compute in plain operations."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Generic
 
 import torch
@@ -11,8 +11,8 @@ from gems_dropout.ops.common.column_sums import column_sums
 from gems_dropout.ops.common.structs import T
 from gems_dropout.ops.fused.description import BackwardCall, Drop, ForwardCall, Result, Results
 from gems_dropout.runtime.floats import widened
-from gems_dropout.runtime.plan import TensorSpec
-from gems_dropout.tiling.strides import is_dense
+from gems_dropout.runtime.plan import Ints, TensorSpec
+from gems_dropout.tiling.strides import row_major
 
 COPIED = ("input", "down", "up", "weight")  # Where a product takes a copy of one of these, the copy is saved.
 _DIFFERENTIATED = (*COPIED, "bias")
@@ -42,8 +42,14 @@ class LoraBackward(BackwardCall, Generic[T]):
     weight: T | None  # None if the input needs none, or the base is not part of the call
     scaling: float
     tf32: bool
-    output: Result
-    dtypes: Mapping[str, torch.dtype]  # of the gradients that are needed
+    output_shape: Ints
+    output_dtype: torch.dtype
+    # Of the gradients. None for one that is not needed.
+    input_dtype: torch.dtype | None
+    down_dtype: torch.dtype | None
+    up_dtype: torch.dtype | None
+    weight_dtype: torch.dtype | None
+    bias_dtype: torch.dtype | None
     # These come only in a second derivative.
     grad_hidden: T | None = None
     grad_input_copy: T | None = None
@@ -53,7 +59,7 @@ class LoraBackward(BackwardCall, Generic[T]):
 
     @property
     def mask_shape(self) -> Sequence[int]:
-        return *self.output.shape[:-1], self.down.shape[1]
+        return *self.output_shape[:-1], self.down.shape[1]
 
     @property
     def gradients_of_copies(self) -> Results[T]:
@@ -62,13 +68,13 @@ class LoraBackward(BackwardCall, Generic[T]):
     def results(self) -> Sequence[Result | None]:
         outputs, inputs = self.up.shape[0], self.down.shape[1]
         shapes = (self.mask_shape, self.down.shape, self.up.shape, (outputs, inputs), (outputs,))
-        pairs = zip(_DIFFERENTIATED, shapes, strict=True)
-        return [Result(self.dtypes[name], shape) if name in self.dtypes else None for name, shape in pairs]
+        dtypes = [getattr(self, f"{name}_dtype") for name in _DIFFERENTIATED]
+        return [dtype and Result(dtype, shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
 
     def without_plan(self: "LoraBackward[Tensor]") -> "LoraBackward[Tensor]":
         if self.grad is not None:
             return self
-        return self.replaced(grad=self.up.new_zeros(self.output.shape, dtype=self.output.dtype))
+        return self.replaced(grad=self.up.new_zeros(self.output_shape, dtype=self.output_dtype))
 
     def formula(self: "LoraBackward[Tensor]", drop: Drop) -> Results[Tensor]:
         grad, input, dtype = self.grad, self.input, self.down.dtype
@@ -79,7 +85,7 @@ class LoraBackward(BackwardCall, Generic[T]):
             _sum(drop(widened(grad_hidden @ self.down)), through_base),
             None if input is None else _outer_sum(grad_hidden, drop(widened(input))),
             None if self.hidden is None else _outer_sum(grad_update, self.hidden),
-            _outer_sum(grad, input) if input is not None and "weight" in self.dtypes else None,
+            _outer_sum(grad, input) if input is not None and self.weight_dtype else None,
         )
         return *map(_sum, through_products, self.gradients_of_copies), column_sums(widened(grad))
 
@@ -119,10 +125,17 @@ class LoraCall(ForwardCall, Generic[T]):
             self.output,
             Result(self.dtype, (*self.input.shape[:-1], down.shape[0]), is_returned=False),
             copy(self.input, stored),
-            copy(down, self.dtype, not is_dense(down.shape, down.strides, (0, 1))),
+            copy(down, self.dtype, down.strides != row_major(down.shape)),
             copy(self.up, self.dtype),
             copy(self.weight, stored),
         )
+
+    def formula(self: "LoraCall[Tensor]", drop: Drop) -> Results[Tensor]:
+        stored = stored_type(self.input.dtype, self.dtype)
+        input, down, up = self.input.to(stored), self.down.to(self.dtype), self.up.to(self.dtype)
+        hidden = (drop(widened(input)) @ widened(down).T).to(self.dtype)
+        base = self.addend if self.weight is None else widened(input @ self.weight.to(stored).T, self.bias)
+        return widened(widened(hidden) @ widened(up).T * self.scaling, base), hidden, input, down, up, self.weight
 
     def as_taken(self, copies: Results) -> "LoraCall[T]":
         """With each copy in its original's place."""
@@ -140,6 +153,7 @@ class LoraCall(ForwardCall, Generic[T]):
             weight=taken.weight if "input" in needed else None,
             scaling=self.scaling,
             tf32=self.tf32,
-            output=self.output,
-            dtypes={name: getattr(self, name).dtype for name in needed},
+            output_shape=tuple(self.output.shape),
+            output_dtype=self.output.dtype,
+            **{f"{name}_dtype": getattr(self, name).dtype if name in needed else None for name in _DIFFERENTIATED},
         )

@@ -21,8 +21,8 @@ import gems_dropout
 import reference
 from compiled_runs import assert_like_eager, compiled_on
 from fusing import seeded, stock
-from gems_dropout.backend.compiled import inductor_hook, ordering
-from gems_dropout.backend.compiled.draws import BITS_FROM, DRAW_BITS, DRAW_STATE
+from gems_dropout.compiled import options, ordering
+from gems_dropout.compiled.draws import BITS_FROM, DRAW_BITS, DRAW_STATE
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.reasons import MISMATCH
 from gems_dropout.stock import selfcheck
@@ -296,7 +296,7 @@ def test_cached_graphs_never_cross_between_settings_or_versions(monkeypatch, tmp
     salt = 0.25 + hash(str(tmp_path)) % 2**30 / 2**32  # so that no earlier run has left this graph
     settings = [{}, {"compiled": True}, {}, {"compiled": True}, {"compiled": True, "exclude": ["dropout"]}]
     assert [compile_anew(**each) for each in settings] == [(0, 0), (1, 0), (0, 1), (1, 1), (0, 0)]
-    monkeypatch.setattr(inductor_hook, "source_digest", lambda: "another version")
+    monkeypatch.setattr(options, "source_digest", lambda: "another version")
     assert compile_anew(compiled=True) == (1, 0)
 
 

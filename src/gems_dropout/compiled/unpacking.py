@@ -9,9 +9,10 @@ import torch
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from gems_dropout.backend.compiled import ordering
-from gems_dropout.backend.compiled.draws import BITS_FROM, DRAW_BITS, DRAW_STATE, Dropped
-from gems_dropout.backend.compiled.origins import origin_of
+from gems_dropout.compiled import ordering
+from gems_dropout.compiled.draws import BITS_FROM, DRAW_BITS, DRAW_STATE, Dropped
+from gems_dropout.compiled.origins import origin_of
+from gems_dropout.compiled.rates import KEEP_AT
 from gems_dropout.ops.dropout import forward_scale
 from gems_dropout.runtime.floats import FLOAT_TYPES, arithmetic_type
 from gems_dropout.runtime.plan import ALIGNMENT
@@ -81,11 +82,11 @@ def _offset(build: _Builder) -> int | Node:
     return build.call(operator.mod, build.call(aten.sym_storage_offset.default, build.input), ALIGNMENT)
 
 
-def _mask(build: _Builder, op: str, keep_probability: float, result: torch.Tensor, site: int) -> Node:
-    like = build.input.meta["val"]
+def _mask(build: _Builder, op: str, keep_probability: float | Node, result: torch.Tensor, site: int) -> Node:
+    like, rate = build.input.meta["val"], keep_probability if isinstance(keep_probability, Node) else None
     dropped = Dropped(
         op=op,
-        keep_probability=keep_probability,
+        probability=0.0 if isinstance(keep_probability, Node) else keep_probability,
         dtype=like.dtype,
         shape=build.sizes(aten.sym_size.int, like.shape),
         strides=build.sizes(aten.sym_stride.int, like.stride()),
@@ -93,6 +94,7 @@ def _mask(build: _Builder, op: str, keep_probability: float, result: torch.Tenso
         order=list(memory_order(list(map(inductor_private.typical_size, result.stride())))),
         device=like.device,
         site=site,
+        rate=rate,
     )
     return _unpack(build, _draw(build, dropped), dropped)
 
@@ -119,7 +121,7 @@ def _replace_dropout(node: Node, op: str, keep_probability: float, site: int) ->
     node.graph.erase_node(node)
 
 
-def _replace_noise(node: Node, op: str, keep_probability: float, site: int) -> None:
+def _replace_noise(node: Node, op: str, keep_probability: float | Node, site: int) -> None:
     build, noise = _Builder(node), node.meta["val"]
     keep = _mask(build, op, keep_probability, noise, site)
     _replace(node, build.cast(keep, noise.dtype, CheckpointPolicy.MUST_RECOMPUTE))
@@ -131,13 +133,14 @@ def _as_dropout(node: Node) -> tuple[str, Any] | None:
     match node.args:
         case [_, float() | int() as p, True | None] if node.target is aten.native_dropout.default and 0 <= p <= 1:
             return origin or "dropout", 1.0 - p  # Without an origin it comes from inside attention.
+        case [_, Node() as rate] if node.target is KEEP_AT:
+            return "dropout", rate
         case [_, float(keep)] if origin and node.target in (aten.bernoulli.p, aten._fused_dropout.default):
             return (origin, keep) if 0 < keep <= 1 and node.kwargs.get("generator") is None else None
     return None
 
 
-def _is_servable(node: Node, op: str) -> bool:
-    like = node.args[0].meta["val"]  # type: ignore[union-attr]
+def is_servable(like: torch.Tensor, op: str) -> bool:
     return (
         target.serves(like) and like.dtype in FLOAT_TYPES and not selfcheck.has_failed(OPS[op], like.device, like.dtype)
     )
@@ -147,7 +150,12 @@ def replace_dropouts(ops: frozenset[str], graph: torch.fx.Graph) -> None:
     """Whatever is not replaced runs as in eager PyTorch."""
     sites = itertools.count()
     for node in list(graph.nodes):
-        if (found := _as_dropout(node)) and found[0] in ops and _is_servable(node, found[0]):
-            replace = _replace_noise if node.target is aten.bernoulli.p else _replace_dropout
+        if node.target is DRAW_STATE:  # a fused op's
+            node.update_arg(Dropped._fields.index("site"), next(sites))
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        elif (
+            (found := _as_dropout(node)) and found[0] in ops and is_servable(_Builder(node).input.meta["val"], found[0])
+        ):
+            replace = _replace_noise if node.target in (aten.bernoulli.p, KEEP_AT) else _replace_dropout
             replace(node, *found, next(sites))
     ordering.mark_draws_as_saved(graph)

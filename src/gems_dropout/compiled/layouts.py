@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.fx import GraphModule, Node
 
-from gems_dropout.backend.compiled.eager_strides import Likeness, eager_likenesses
-from gems_dropout.backend.compiled.origins import origin_of
+from gems_dropout.compiled.draws import library
+from gems_dropout.compiled.eager_strides import Likeness, eager_likenesses
+from gems_dropout.compiled.origins import origin_of
 from gems_dropout.runtime.plan import ALIGNMENT
 from gems_dropout.runtime.private import inductor_private, torch_private
 from gems_dropout.stock.table import OPS
 from gems_dropout.tiling.strides import is_dense, memory_order
 
-_library = torch.library.Library("gems_dropout", "FRAGMENT")
+_NOTE = "gems_dropout order"
 
 
 def _plain_offset(tensor: torch.Tensor) -> int:
@@ -41,8 +42,8 @@ def _laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return torch.empty_permuted(tensor.shape, list(order), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
-_library.define("laid_out(Tensor(a) tensor, int[] order) -> Tensor(a)")
-_library.impl("laid_out", _laid_out, "CompositeImplicitAutograd")
+library.define("laid_out(Tensor(a) tensor, int[] order) -> Tensor(a)")
+library.impl("laid_out", _laid_out, "CompositeImplicitAutograd")
 
 
 def _tensors_in(module: GraphModule) -> Iterator[tuple[Node, torch.Tensor, int]]:
@@ -53,7 +54,7 @@ def _tensors_in(module: GraphModule) -> Iterator[tuple[Node, torch.Tensor, int]]
             yield node, tensor, torch_private.storage_id(tensor.untyped_storage())
 
 
-def _restore_layouts(module: GraphModule) -> None:
+def _note_orders(module: GraphModule) -> None:
     """Of each new tensor. Its views, and what is written into it, then follow."""
     seen, likenesses = set(), eager_likenesses(module)
     for node, tensor, storage in _tensors_in(module):
@@ -61,18 +62,18 @@ def _restore_layouts(module: GraphModule) -> None:
         is_whole = type(offset) is int and offset == 0 and like.shape and is_dense(like.shape, like.strides)
         is_new = storage not in seen or like != Likeness.of(tensor)  # Dynamo may take a copy for a view.
         if node.op.startswith("call") and is_new and is_whole:
-            order = memory_order(like.strides)
-            with module.graph.inserting_after(node):
-                restored = module.graph.call_function(torch.ops.gems_dropout.laid_out.default, (node, list(order)))
-            restored.meta.update(node.meta)
-            node.replace_all_uses_with(restored, lambda user: user is not restored)  # noqa: B023
+            node.meta[_NOTE] = memory_order(like.strides)
         seen.add(storage)
-    module.recompile()
 
 
-def keep_eagers_layouts(graph_module: GraphModule) -> None:
-    """For a graph whose dropouts have had their origins noted."""
-    modules = [each for each in graph_module.modules() if isinstance(each, GraphModule)]
+def graph_modules(outermost: GraphModule) -> list[GraphModule]:
+    """With those of its higher-order ops."""
+    return [each for each in outermost.modules() if isinstance(each, GraphModule)]
+
+
+def note_eager_layouts(graph_module: GraphModule) -> None:
+    """For a graph as Dynamo made it, whose dropouts have had their origins noted."""
+    modules = graph_modules(graph_module)
     dropped = {
         storage
         for module in modules
@@ -83,4 +84,21 @@ def keep_eagers_layouts(graph_module: GraphModule) -> None:
         if node.op == "placeholder" and storage in dropped and type(tensor.storage_offset()) is int:
             _keep_alignment(node, _plain_offset(tensor))
     for module in modules:
-        _restore_layouts(module)
+        _note_orders(module)
+
+
+def allow_any_layout(node: Node) -> None:
+    """For a tensor that is only copied."""
+    node.meta.pop(_NOTE, None)
+
+
+def restore_layouts(graph_module: GraphModule) -> None:
+    """Those that were noted."""
+    for module in graph_modules(graph_module):
+        for node in [each for each in module.graph.nodes if _NOTE in each.meta]:
+            order = [*node.meta.pop(_NOTE)]
+            with module.graph.inserting_after(node):
+                restored = module.graph.call_function(torch.ops.gems_dropout.laid_out.default, (node, order))
+            restored.meta.update(node.meta)
+            node.replace_all_uses_with(restored, lambda user: user is not restored)  # noqa: B023
+        module.recompile()

@@ -1,1 +1,0 @@
-"""`compiled=True`: makes Inductor drop the elements that eager PyTorch drops."""
