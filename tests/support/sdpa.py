@@ -84,11 +84,11 @@ def _settle_the_order():
 
 
 @contextlib.contextmanager
-def picking(backend):
+def picking(backend, *, is_traced=False):
     """Makes SDPA choose it. A CPU has only the math backend, so there we are told that it chose another."""
     if ON_GPU:
         _settle_the_order()
-    also = [BACKENDS["flash"]] * (backend == "math")
+    also = [BACKENDS["flash"]] if backend == "math" else [BACKENDS["math"]] * (is_traced and not ON_GPU)
     told = mock.patch.object(torch_private, "sdpa_backend", lambda **_: BACKENDS[backend].name)
     with sdpa_kernel([BACKENDS[backend], *also], set_priority=True), contextlib.nullcontext() if ON_GPU else told:
         yield

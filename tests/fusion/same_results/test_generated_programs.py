@@ -1,6 +1,7 @@
 """`fuse` is tested as a compiler is: a generated module must do what it does unfused, in each of several steps.
 
-GEMS_DROPOUT_PROGRAMS says how many there are, and GEMS_DROPOUT_SEED which.
+GEMS_DROPOUT_PROGRAMS says how many there are, and GEMS_DROPOUT_SEED which. GEMS_DROPOUT_COMPILED_PROGRAMS says how
+many more run with `inductor=True`.
 """
 
 import collections
@@ -22,6 +23,7 @@ from generated_forwards import programs
 from helpers import DEVICE, ON_GPU, leaf, rng_state
 
 PROGRAMS, SEED = int(os.environ.get("GEMS_DROPOUT_PROGRAMS", "96")), int(os.environ.get("GEMS_DROPOUT_SEED", "0"))
+COMPILED_PROGRAMS = int(os.environ.get("GEMS_DROPOUT_COMPILED_PROGRAMS", "12"))
 KINDS = ("rows", "rows", "attention", "blocks")
 BATCHES = ((), (3,), (3,), (5,), (2, 2))
 ERRORS = (IndexError, NameError, RuntimeError)
@@ -152,8 +154,8 @@ def assert_near(found, expected, tolerance):
         assert (found - expected).norm() <= tolerance * (expected.norm() + 1)
 
 
-def compare(text, kind, seed, folder):
-    """Whether a kernel ran, and whether gradients were compared."""
+def compare(text, kind, seed, folder, *, inductor):
+    """The patterns that ran, and whether gradients were compared."""
     choices = random.Random(seed)
     steps, autocast, is_importable = steps_from(choices), choices.random() < 0.25, choices.random() < 0.5
     # No attention kernel takes fp64.
@@ -168,33 +170,47 @@ def compare(text, kind, seed, folder):
                 patch.setitem(sys.modules, module.__name__, module)
             model = seeded(module.Model).to(dtype)
             if outcomes:
-                gems_dropout.fuse(model, skip_dropped=True)
+                gems_dropout.fuse(model, skip_dropped=True, inductor=inductor)
             outcomes.append([run(model, step, autocast) for step in steps])
     for expected, found in zip(*outcomes, strict=True):
         assert found.events == expected.events and torch.equal(found.generator, expected.generator)
         assert_near(found.values, expected.values, tolerance)
         if expected.gradients:
             assert_near(found.gradients, expected.gradients, 4 * tolerance)
-    return any(site.fused_calls for site in gems_dropout.fusion_report(model)), bool(outcomes[0][0].gradients)
+    patterns = {site.pattern or "" for site in gems_dropout.fusion_report(model) if site.fused_calls}
+    return patterns, bool(outcomes[0][0].gradients)
+
+
+def counts_of(count, share, kind, folder, *, inductor=False):
+    vision_library("torchvision")
+    counts = collections.Counter()
+
+    @hypothesis.seed(SEED * len(KINDS) + share)
+    @hypothesis.settings(max_examples=count // len(KINDS), database=None)
+    @hypothesis.given(programs(kind), st.integers(0, 2**32))
+    def check(text, seed):
+        hypothesis.note(text[text.index("class Parent") :])
+        patterns, has_gradients = compare(text, kind, f"{seed}{text}", folder, inductor=inductor)
+        counts.update({"programs": 1, "ran a kernel": bool(patterns), "compared gradients": has_gradients})
+        counts.update({"compiled": any("inductor" in each for each in patterns)})
+
+    check()
+    print(dict(counts))
+    return counts
 
 
 @pytest.mark.once
 @pytest.mark.parametrize(("share", "kind"), [*enumerate(KINDS)])
 def test_a_generated_module_does_what_it_does_unfused(tmp_path, share, kind):
-    vision_library("torchvision")
-    counts = collections.Counter()
-
-    @hypothesis.seed(SEED * len(KINDS) + share)
-    @hypothesis.settings(max_examples=PROGRAMS // len(KINDS), database=None)
-    @hypothesis.given(programs(kind), st.integers(0, 2**32))
-    def check(text, seed):
-        hypothesis.note(text[text.index("class Parent") :])
-        ran_a_kernel, has_gradients = compare(text, kind, f"{seed}{text}", tmp_path)
-        counts.update({"programs": 1, "ran a kernel": ran_a_kernel, "compared gradients": has_gradients})
-
-    check()
-    print(dict(counts))
+    counts = counts_of(PROGRAMS, share, kind, tmp_path)
     # Another release of hypothesis draws other programs.
     assert (
         counts["ran a kernel"] > 0.15 * counts["programs"] and counts["compared gradients"] > 0.5 * counts["programs"]
     )
+
+
+@pytest.mark.once
+@pytest.mark.native
+def test_a_generated_module_does_so_with_inductor_too(tmp_path, compiler):
+    shares = [counts_of(COMPILED_PROGRAMS, *each, tmp_path, inductor=True) for each in enumerate(KINDS)]
+    assert sum(each["compiled"] for each in shares)

@@ -60,13 +60,13 @@ class UsersGraph:
         graph, calls = inductor_private.copy_of(module.graph), {}
         nodes = [*graph.nodes]
         try:
+            self._note_droppings(nodes, outliners)  # for the report, if the rest fails
             for node in nodes:
                 check_effects_are_known(node)
             open_attention_layers(graph)
             self._note_droppings(nodes := [*graph.nodes], outliners)
             calls = fuse_graph(graph, patterns_ahead_of_inductor(self._settings_at))
         except Exception as error:  # Dynamo allows more in a user's graph than can be run on fake tensors here.
-            self._note_droppings(nodes, outliners)
             cause = error.reason if isinstance(error, Declined) else dynamo_private.cause_of(error)
             for node in nodes:
                 node.meta["obstacles"] = [Declined(f"Inductor has all of its graph, because {cause}")]

@@ -71,7 +71,7 @@ def _fake(value: Any) -> Any:
 
 def _call(node: Node, arguments: Any, keywords: Any) -> object:
     target: Any = node.target
-    if is_opaque(node):
+    if is_opaque(node) or (target == "item" and example(node) is not None):  # A float comes in as a tensor.
         return map_aggregate(example(node), _fake)
     if node.op == "call_method":
         return getattr(arguments[0], target)(*arguments[1:], **keywords)

@@ -110,7 +110,11 @@ def _calling_compiled(graph: Graph, batched: Sequence[int], compiler: Compiler) 
         count.replace_all_uses_with(graph.call_method("size", (inputs[batched[0]], 0)))
     graph.erase_node(count)
     compiled = compiler(program_of(graph), batched)
-    outer.output(outer.call_function(lambda *parts: compiled(*parts), tuple(given[:-1])))
+
+    def compiled_branch(*parts: object) -> object:
+        return compiled(*parts)
+
+    outer.output(outer.call_function(compiled_branch, tuple(given[:-1])))
     return outer
 
 

@@ -17,6 +17,7 @@ Options = Mapping[str, Any]  # of Inductor
 _NAMES = {
     "compile": "torch._inductor.compile_fx:compile_fx",
     "float pass": "torch._functorch._aot_autograd.graph_compile:_apply_tensorify_python_scalars",
+    "donated buffers": "torch._functorch._aot_autograd.graph_compile:collect_bw_donated_buffer_idxs",
     "autograd config": "torch._functorch.config",
     "backend": "torch:_TorchCompileInductorWrapper",
     "config": "torch._inductor.config",
@@ -35,7 +36,6 @@ _PASSES = ("joint_custom_pre_pass", "post_grad_custom_post_pass")
 _SETTINGS = ("fallback_random", "reorder_for_locality", "shape_padding", _CACHEABLE, *_PASSES)
 _AUTOGRAD_SETTINGS = {
     "force_non_lazy_backward_lowering": True,
-    "donated_buffer": False,  # Otherwise `retain_graph=True` raises, unless the first backward had it.
     "backward_pass_autocast": "off",
 }
 # These describe one node's value, and are not handed on.
@@ -82,8 +82,13 @@ def around_each_compile(
 
 def compile_both_passes(graph: torch.fx.GraphModule, inputs: list, options: Options) -> Callable[..., Any]:
     """For a graph that Dynamo is capturing. Its backward is compiled now, and suits any later call of `backward`."""
-    # That pass would have Dynamo start again, and pin each float that the graph does not take as it expects.
-    with _get("autograd config").patch(_AUTOGRAD_SETTINGS), mock.patch(_NAMES["float pass"].replace(":", ".")):
+    with (
+        _get("autograd config").patch(_AUTOGRAD_SETTINGS),
+        # It would have Dynamo start again, and pin each float that the graph does not take as it expects.
+        mock.patch(_NAMES["float pass"].replace(":", "."), lambda module: None),
+        # With any, `retain_graph=True` raises. So it does if they are switched off for this block alone.
+        mock.patch(_NAMES["donated buffers"].replace(":", "."), lambda *graphs: []),
+    ):
         return _get("compile")(graph, inputs, config_patches=options)
 
 
