@@ -17,6 +17,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -55,6 +56,11 @@ _LIMITS = (
 )
 # The interpreter takes a large part of a second for each window of each head.
 _FEW_WINDOWS = tuple(_LIMITS[0] | {r"image_size": 16, r"window_size": side} for side in (8, 2))
+
+
+class Options(NamedTuple):
+    attention: str | None  # transformers' name for its implementation
+    inductor: bool
 
 
 class Outcome(enum.Enum):
@@ -150,7 +156,7 @@ def _unfused(family: str, attention: str | None) -> tuple[torch.nn.Module, dict[
     raise failure
 
 
-def compare(family: str, attention: str | None, report: Connection) -> None:
+def compare(family: str, options: Options, report: Connection) -> None:
     """It reports as it goes, so that a crash or a hang counts against `fuse` once the unfused model has run."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -158,12 +164,12 @@ def compare(family: str, attention: str | None, report: Connection) -> None:
     if DEVICE == "cpu":
         resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES_ON_A_CPU, MAX_BYTES_ON_A_CPU))
     try:
-        model, inputs, expected = _unfused(family, attention)
+        model, inputs, expected = _unfused(family, options.attention)
     except Exception as error:
         return report.send((Outcome.UNUSABLE, repr(error)[:100]))
     report.send((Outcome.DIFFERS, "it raised, crashed or hung when fused"))
     signal.alarm(2 * MAX_SECONDS)
-    found = _step(gems_dropout.fuse(model), inputs)
+    found = _step(gems_dropout.fuse(model, inductor=options.inductor), inputs)
     pairs = zip(found.tensors, expected.tensors, strict=True)
     distance = max(((ours - theirs).norm() / theirs.norm().clamp(1e-6)).item() for ours, theirs in pairs)
     is_alike = distance < TOLERANCE and torch.equal(found.generator, expected.generator)
@@ -173,12 +179,13 @@ def compare(family: str, attention: str | None, report: Connection) -> None:
     outcome = Outcome.ATTENDS if attends else Outcome.MATCHES if fused else Outcome.NO_KERNEL
     outcome = outcome if is_alike else Outcome.DIFFERS
     reason = "" if fused else "".join([f": {each.reason}" for each in sites if each.route != "idle"][-1:])
+    reason = next((f": {each.reason}" for each in sites if "is not compiled" in (each.reason or "")), reason)
     report.send((outcome, f"{fused} fused calls in {patterns} modules, distance {distance:.0e}{reason}"))
 
 
-def outcome_of(family: str, attention: str | None) -> tuple[Outcome, str]:
+def outcome_of(family: str, options: Options) -> tuple[Outcome, str]:
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=compare, args=(family, attention, sender))
+    process = multiprocessing.get_context("fork").Process(target=compare, args=(family, options, sender))
     process.start()
     process.join()
     found = Outcome.UNUSABLE, "it crashed or hung unfused"
@@ -191,17 +198,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=sorted(MODEL_MAPPING_NAMES), help="all by default")
     parser.add_argument("--eager", action="store_true", help="write attention out, where a family would call SDPA")
-    options = parser.parse_args()
-    families, attention = options.families, "eager" if options.eager else None
+    parser.add_argument("--inductor", action="store_true", help="compile the blocks")
+    given = parser.parse_args()
+    families, options = given.families, Options("eager" if given.eager else None, given.inductor)
     if unknown := sorted(set(families) - set(MODEL_MAPPING_NAMES)):
         parser.error(f"transformers has no family {unknown[0]!r}")
     torch.set_num_threads(1)  # OpenMP does not survive a fork.
     if DEVICE == "cpu":  # Each process would repeat the imports and the self-check. A GPU's driver cannot be forked.
-        model, inputs, _ = _unfused("bert", attention)
-        _step(gems_dropout.fuse(model), inputs)
+        model, inputs, _ = _unfused("bert", options.attention)
+        _step(gems_dropout.fuse(model, inductor=options.inductor), inputs)
     counts: collections.Counter[Outcome] = collections.Counter()
     for family in families:
-        outcome, detail = outcome_of(family, attention)
+        outcome, detail = outcome_of(family, options)
         counts[outcome] += 1
         print(f"{family}: {outcome.value} ({detail})", flush=True)
     print(f"transformers {transformers.__version__}, {len(families)} families:")
