@@ -18,12 +18,12 @@ import triton
 from tqdm import tqdm
 
 import gems_dropout
-from benchmark import compiled, host, kernels, plots, report, sdpa_calls, sdpa_steps, steps, targets
+from benchmark import compiled, host, inductor, kernels, plots, report, sdpa_calls, sdpa_steps, steps, targets
 from benchmark.cases import CASES, FULL_SIZE
 from benchmark.contenders import OURS, peer_versions
 from benchmark.kernels import Job
 
-PARTS = ("host", "steps", "compiled", "ranks", "attention", "sdpa_calls", "sdpa_steps", "kernels", "sweep")
+PARTS = ("host", "steps", "compiled", "inductor", "ranks", "attention", "sdpa_calls", "sdpa_steps", "kernels", "sweep")
 
 
 def _jobs(part: str, pattern: str) -> list[Job]:
@@ -74,6 +74,8 @@ def _measure(parts: list[str], pattern: str, file: Path, commit: str) -> None:
             results[part] = host.measure()
         elif part == "compiled":
             results[part] = compiled.measure(matching(compiled.MODELS))
+        elif part == "inductor":
+            results[part] = [row for name in tqdm(matching(inductor.MODELS), part) for row in inductor.measure(name)]
         elif part == "sdpa_calls":
             calls = [each for each in sdpa_calls.CALLS if pattern in each.name]
             _compile_in_parallel(sdpa_calls.warm_up, calls)

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 
-from benchmark import compiled
+from benchmark import compiled, inductor
 from benchmark.contenders import COMPILED, CUDNN, OURS, STOCK
 from benchmark.sdpa_calls import AT_ZERO
 from benchmark.steps import (
@@ -139,9 +139,7 @@ def step_tables(rows: list[dict]) -> str:
     return "\n\n".join(tables)
 
 
-def _beside_fuse(models: dict[str, dict]) -> str:
-    shown = (OURS, DROPOUT_OFF, FUSE, COMPILED, compiled.EAGER_MASKS)
-
+def _with_first_steps(models: dict[str, dict], shown: tuple[str, ...]) -> str:
     def cell(row: dict, stock: dict) -> str:
         first_step = f", {row['first_step_seconds']:.0f} s" if "first_step_seconds" in row else ""
         return _ratios(row, stock) + first_step
@@ -165,7 +163,12 @@ def compiled_tables(rows: list[dict]) -> str:
         absolute = f"{_absolute(theirs)}, {theirs['first_step_seconds']:.0f} s"
         lines.append([name, absolute, *ratios, str(ours["served"]), distance, offset])
     columns = ["Time", "Peak", "First step", "Served", "From eager's gradient", "Eager's offset"]
-    return _beside_fuse(models) + "\n\n" + _table(["Over torch.compile's", "torch.compile", *columns], lines)
+    beside_fuse = _with_first_steps(models, (OURS, DROPOUT_OFF, FUSE, COMPILED, compiled.EAGER_MASKS))
+    return beside_fuse + "\n\n" + _table(["Over torch.compile's", "torch.compile", *columns], lines)
+
+
+def inductor_table(rows: list[dict]) -> str:
+    return _with_first_steps(by_workload(rows), (*inductor.OURS, *inductor.PEERS))
 
 
 def sdpa_call_table(rows: list[dict]) -> str:
@@ -226,7 +229,7 @@ def failures(results: dict) -> list[dict]:
     wrong_calls = [row for row in results.get("sdpa_calls", ()) if not row.get("equals_stock", True)]
     wrong_steps = [
         {"contender": f"{OURS} ({row['variant']})", "case": row["model"], "error": "its loss is not stock's"}
-        for row in (*results.get("steps", ()), *results.get("sdpa_steps", ()))
+        for row in (*results.get("steps", ()), *results.get("sdpa_steps", ()), *results.get("inductor", ()))
         if not row.get("equals_stock", True)
     ]
     errors = [row for row in kernels if "error" in row]
@@ -243,6 +246,7 @@ def markdown(results: dict) -> str:
         "sweep": lambda rows: f"{sweep_table(rows)}\n\n{growth(rows)}",
         "steps": step_tables,
         "compiled": compiled_tables,
+        "inductor": inductor_table,
         "host": host_table,
     }
     runs = [f"{part}: " + ", ".join(map(" ".join, run.items())) for part, run in results["runs"].items()]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmark import compiled
+from benchmark import compiled, inductor
 from benchmark.cases import CASES, EVEN_ATTENTION, ODD_ATTENTION
 from benchmark.contenders import COMPILED, OURS, STOCK
 from benchmark.report import DIRECTIONS, by_workload, copies, grouped, sdpa_variants
@@ -87,6 +87,17 @@ def _compiled(rows: list[dict]) -> Iterator[Figure]:
                 yield Figure(f"{name}, {of}", group[compiled.EAGER_MASKS][of] / group[COMPILED][of], target)
 
 
+def _inductor(rows: list[dict]) -> Iterator[Figure]:
+    for name, group in by_workload(rows).items():
+        ours, stock = group[inductor.INDUCTOR], group[STOCK]
+        noise = abs(group[STOCK_AGAIN]["step_ms"] / stock["step_ms"] - 1)
+        for of, target, slack in zip(("step_ms", "peak_bytes"), inductor.MODELS[name].targets, (noise, 0), strict=True):
+            best_peer = min(group[each][of] for each in inductor.PEERS)
+            yield Figure(f"{name}, inductor=True, {of}", ours[of] / stock[of], target)
+            yield Figure(f"{name}, inductor=True, {of} over torch.compile's", ours[of] / best_peer, 1 + slack)
+        yield Figure(f"{name}, inductor=True, first step", ours["first_step_seconds"], inductor.FIRST_STEP_TARGET)
+
+
 def _kernels(rows: list[dict]) -> Iterator[Figure]:
     for row in rows:
         case = CASES[row["case"]]
@@ -142,6 +153,7 @@ def verdict(results: dict) -> str:
     parts = {
         "steps": _steps,
         "compiled": _compiled,
+        "inductor": _inductor,
         "ranks": _products,
         "attention": _attention,
         "sdpa_calls": _sdpa_calls,

@@ -36,6 +36,7 @@ _PASSES = ("joint_custom_pre_pass", "post_grad_custom_post_pass")
 _SETTINGS = ("fallback_random", "reorder_for_locality", "shape_padding", _CACHEABLE, *_PASSES)
 _AUTOGRAD_SETTINGS = {
     "force_non_lazy_backward_lowering": True,
+    "donated_buffer": True,
     "backward_pass_autocast": "off",
 }
 # These describe one node's value, and are not handed on.
