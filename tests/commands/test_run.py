@@ -76,6 +76,7 @@ def test_arguments_and_status_pass_through_and_torch_stays_unimported(run, form)
         (["--fuse"], "name a script"),
         (["--exclude", "head", "--", "sh"], "--exclude needs --fuse"),
         (["--skip-dropped", "--", "sh"], "--skip-dropped needs --fuse"),
+        (["--inductor", "--", "sh"], "--inductor needs --fuse"),
         (["--min-elements", "-1", "absent.py"], "non-negative"),
     ],
 )
@@ -291,7 +292,7 @@ if __name__ == "__main__":
 def test_a_deep_model_gets_a_short_summary_and_leaves_neither_files_nor_marks(run):
     options = ["--fuse", "--exclude", "Net.layers.0", "--exclude=mlp", "--even-at-zero", "--skip-dropped", "--compare"]
     status, output, errors = run("--min-elements=0", *options, "job.py", job=PRELUDE + FUSING)
-    assert status == 0 and output == "1\n1\nFalse Settings(even_at_zero=True, skip_dropped=True)\n"
+    assert status == 0 and output == "1\n1\nFalse Settings(even_at_zero=True, skip_dropped=True, inductor=False)\n"
     lines = [" ".join(line.split()) for line in errors.splitlines() if line and "slow interpreter" not in line]
     assert lines[0] == "gems-dropout: 31 dropout sites fused, 2 served, 0 left to stock"
     assert (
@@ -321,6 +322,14 @@ def test_compare_switches_all_that_was_chosen_prints_once_and_stays_on(run):
     assert (status, output) == (0, "2 43 True\n")
     assert re.search(r"^stock +[\d.]+ .*\ngems-dropout --fuse --recompute-outputs +[\d.]+ .*\nnoise: ", errors, re.M)
     assert errors.count("noise: ") == 1 and "nothing was compared" not in errors
+
+
+@pytest.mark.native
+def test_inductor_compiles_an_unchanged_job_and_is_compared(run):
+    job = PRELUDE + TRAINING + "print(output.grad_fn.name())"
+    status, output, errors = run("--fuse", "--inductor", "--compare", "job.py", job=job)
+    assert status == 0 and output.endswith("CompiledFunctionBackward\n")
+    assert re.search(r"^gems-dropout --fuse --inductor +[\d.]+ ", errors, re.M) and re.search(r" inductor +57 ", errors)
 
 
 OWN_KERNEL = """

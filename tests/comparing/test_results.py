@@ -44,6 +44,13 @@ def test_no_gain_is_made_up(nuisance):
     assert verdicts.count("No gain that we can measure.") >= 37
 
 
+def test_a_step_that_compiled_does_not_count():
+    pairs = job(0, time=0.5, jitter=0.0)
+    for pair in pairs[:4]:
+        pair.ours[:2] = [each._replace(milliseconds=9000, has_compiled=True) for each in pair.ours[:2]]
+    assert estimate(pairs, "ours").verdict == "A step takes 50% less time than stock's."
+
+
 def test_it_prints_as_a_table_and_admits_a_loss():
     assert str(estimate(job(0, time=1.25, memory=0.5, jitter=0.0), "ours")).splitlines() == [
         "       step, ms  peak, MiB",

@@ -41,6 +41,19 @@ def test_compare_takes_turns_and_leaves_the_switch_and_the_model_as_they_were():
     assert not model[0].bias._post_accumulate_grad_hooks and not nn.modules.module._global_forward_pre_hooks
 
 
+@pytest.mark.native
+def test_compare_takes_inductor_and_knows_the_steps_that_compiled(compiler, monkeypatch):
+    def changing():
+        step.backward(rows=2 if len(step.ways) < 40 else 3)
+        patterns.add(sites(model)[""].pattern)
+
+    step, patterns, timed = Trainer(model := seeded(mlp)), set(), []
+    end_step = meters.Meter.end_step
+    monkeypatch.setattr(meters.Meter, "end_step", lambda meter: timed.append(end_step(meter)) or timed[-1])
+    result = gems_dropout.compare(model, changing, inductor=True)
+    assert result.ours_ms < 200 and patterns == {"inductor"} and sum(each.has_compiled for each in timed) == 1
+
+
 def test_a_fused_model_keeps_its_own_fusion_also_if_the_step_raises(backend):
     def failing():
         step()

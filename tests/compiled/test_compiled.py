@@ -70,6 +70,7 @@ def test_the_bits_of_a_tensor_of_several_visits(dtype, offset):
 def assert_bits_match(input, p, order, is_in_two_steps):
     keep, advance = reference.fused_keep(input, 1 - p, reference.Gpu(5, 8, THREADS))
     described = "dropout", 1 - p, input.dtype, input.shape, input.stride(), input.storage_offset(), order, DEVICE, 0
+    described += (None,)
     with generator_at(5, 8) as generator:
         bits = BITS_FROM(DRAW_STATE(*described), *described) if is_in_two_steps else DRAW_BITS(*described)
         assert generator.get_offset() == 8 + advance
@@ -158,6 +159,22 @@ def test_a_draw_whose_result_is_unused_still_moves_the_generator(needs_grad):
 
     counts = assert_like_eager(wasteful, values(6, 8).requires_grad_(needs_grad), emulated=False)
     assert counts == {"dropout": 3, "feature_dropout": 1}
+
+
+@once
+def test_a_draw_whose_result_is_unused_keeps_its_place(monkeypatch):
+    def wasteful(x):
+        first = F.dropout(x, 0.1)
+        F.dropout(x * 2, 0.2), torch.rand_like(x)
+        return F.dropout(x, 0.4) + first
+
+    def latest_first(nodes, *rest, **named):
+        """Inductor may take any order that the dependencies allow."""
+        return nodes[0].scheduler.topological_sort_schedule(nodes[::-1])
+
+    monkeypatch.setattr("torch._inductor.memory.reorder_for_peak_memory", latest_first)
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        assert assert_like_eager(wasteful, leaf(6, 8), emulated=False) == {"dropout": 3}
 
 
 def encoder(layers=3):
@@ -323,7 +340,7 @@ def test_a_failed_self_check_leaves_the_mask_to_stock(monkeypatch, name):
     monkeypatch.setattr(selfcheck, "verdicts", dict.fromkeys(kinds_of(OPS[name], DEVICE), Declined(MISMATCH)))
     input = values(5, 7).T
     torch.manual_seed(1)
-    bits = DRAW_BITS(name, 0.75, input.dtype, input.shape, input.stride(), 0, [1, 0], DEVICE, 0)
+    bits = DRAW_BITS(name, 0.75, input.dtype, input.shape, input.stride(), 0, [1, 0], DEVICE, 0, None)
     torch.manual_seed(1)
     keep = torch.native_dropout(input, 0.25, True)[1] if name == "dropout" else torch.dropout_(input, 0.25, True) != 0
     assert_same((bits[:, None] >> torch.arange(8, device=DEVICE) & 1).flatten()[:35].bool(), keep.T.flatten())

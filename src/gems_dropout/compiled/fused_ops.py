@@ -143,14 +143,15 @@ def fused_call(
 ) -> Tensor:
     """A node of Dynamo's graph, which tracing turns into a draw and that op. Its result has that shape.
 
-    Stock would have dropped `like` as `dtype`, or without it a row-major tensor. `probability` may be a rate.
+    Stock would have dropped `like` as `dtype`, or without it a row-major tensor. `probability` is a number or a
+    tensor on the host, or None if nothing is dropped.
     """
     op, rate = _OPS[name], probability if isinstance(probability, Tensor) else None
     call = op.forward.call(**fields)
     like = like if like is None else cast(like.detach(), dtype)
     dropped = Dropped(
         op=stream,
-        probability=float(probability) if rate is None else 0.0,
+        probability=1.0 if probability is None or rate is not None else float(probability),
         dtype=dtype,
         shape=[*call.mask_shape],
         strides=[*(row_major(call.mask_shape) if like is None else like.stride())],
@@ -160,7 +161,7 @@ def fused_call(
         site=0,
         rate=rate,
     )
-    state = None if dropped.probability == 1 else DRAW_STATE(*dropped)
+    state = None if probability is None else DRAW_STATE(*dropped)
     output = _Differentiated.apply(op, state, dropped, call, *[getattr(call, each) for each in op.inputs])
     # A copy that Inductor removes. The program may write the result in place, and autograd has saved it.
     return output.clone().reshape(shape)

@@ -8,9 +8,12 @@ import torch
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from gems_dropout.compiled.draws import define
 from gems_dropout.runtime.private import inductor_private, torch_private
 
 _SAVED = "gems_dropout saves"
+# It does nothing. Being tagged as random keeps it in the graph.
+_READ = define("read(Tensor result) -> ()", lambda result: None, lambda result: None, is_random=True)
 
 
 def is_recomputed(node: Node) -> bool:
@@ -50,7 +53,21 @@ def marked_as_saved(graph: torch.fx.Graph) -> list[Node]:
     return [node for node in graph.nodes if _SAVED in node.meta]
 
 
-def keep_order(graph: torch.fx.Graph) -> None:
-    draws = [node for node in graph.nodes if _draws(node) and _results(node)]
+def _live_result(draw: Node) -> Node:
+    """Inductor forgets a dependency on a result that nothing reads, so such a one gets a reader."""
+    graph, results = draw.graph, _results(draw)
+    if not results:
+        with graph.inserting_after(draw):
+            results = [graph.call_function(operator.getitem, (draw, 0))]
+        results[0].meta["val"] = draw.meta["val"][0]
     # PyTorch 2.11 ignores a dependency on an op with several results, so it is put on one of those.
-    inductor_private.run_after(graph, {later: _results(earlier)[-1] for earlier, later in itertools.pairwise(draws)})
+    result = results[-1]
+    if all(isinstance(user.meta.get("val"), torch.SymInt) for user in result.users):
+        with graph.inserting_after(result):
+            graph.call_function(_READ, (result,)).meta["val"] = None
+    return result
+
+
+def keep_order(graph: torch.fx.Graph) -> None:
+    pairs = itertools.pairwise([*filter(_draws, graph.nodes)])
+    inductor_private.run_after(graph, {later: _live_result(earlier) for earlier, later in pairs})

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gems_dropout.compiled.draws import define, library
 from gems_dropout.runtime.floats import widened
+from gems_dropout.runtime.plan import Ints
 
 MAX_RATES = 1024  # whose tensors are kept
 
@@ -18,27 +19,28 @@ def on_host(number: float, dtype: torch.dtype) -> Tensor:
         return torch.tensor(number, dtype=dtype, device="cpu")
 
 
-def _bernoulli(like: Tensor, rate: Tensor, site: int) -> Tensor:
-    return torch.empty_like(like).bernoulli_(rate.item())
-
-
-def _empty_like(like: Tensor, *rest: object, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.empty_like(like, dtype=dtype)
+def _empty(rate: Tensor, shape: Ints, strides: Ints, dtype: torch.dtype, device: torch.device, site: int) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 _BERNOULLI = define(
-    "bernoulli_at(Tensor like, Tensor rate, int site) -> Tensor", _bernoulli, _empty_like, is_random=True
+    "bernoulli_at(Tensor rate, SymInt[] shape, SymInt[] strides, ScalarType dtype, Device device, int site) -> Tensor",
+    lambda rate, *noise: _empty(rate, *noise).bernoulli_(rate.item()),
+    _empty,
+    is_random=True,
 )
 
 # It never runs, since the pass over the joint graph puts a draw of bits in its place.
 library.define("keep_at(Tensor like, Tensor rate) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
-torch.library.register_fake("gems_dropout::keep_at", functools.partial(_empty_like, dtype=torch.bool), lib=library)
+torch.library.register_fake(
+    "gems_dropout::keep_at", lambda like, rate: torch.empty_like(like, dtype=torch.bool), lib=library
+)
 KEEP_AT: Any = torch.ops.gems_dropout.keep_at.default
 
 
 def bernoulli_(input: Tensor, rate: Tensor, site: int) -> Tensor:
     """`site` keeps the compiler from merging two draws."""
-    return input.copy_(_BERNOULLI(input.detach(), rate, site))
+    return input.copy_(_BERNOULLI(rate, input.shape, torch.empty_like(input).stride(), input.dtype, input.device, site))
 
 
 def dropout(input: Tensor, rate: Tensor, scale: Tensor) -> Tensor:

@@ -30,8 +30,8 @@ def tallies_for(
     root: torch.nn.Module, outlines: Mapping[str, Outline], declines: Mapping[Any, Declined], settings: Settings
 ) -> list[Tally]:
     tallies = []
-    for name, outline in outlines.items():
-        record, droppings = _record_of(root.get_submodule(name), settings), outline(declines)
+    for name, module in [each for each in root.named_modules(remove_duplicate=False) if each[0] in outlines]:
+        record, droppings = _record_of(module, settings), outlines[name](declines)
         record.droppings, record.reason = record.droppings or (), None
         missed = [each for each in droppings if each.pattern and each.route is not Route.FUSED]
         is_fused = not missed and any(each.pattern for each in droppings)

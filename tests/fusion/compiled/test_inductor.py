@@ -123,6 +123,16 @@ def test_whatever_stock_does_not_save_may_be_written_before_backward():
     assert_compiled(fused)
 
 
+def test_saved_tensor_hooks_may_give_a_tensor_back_in_another_layout():
+    def offloading(model, x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach().contiguous(), lambda each: each):
+            return model(x.T.contiguous().T)
+
+    model = seeded(Block)
+    assert_alike(fused := fused_copy(model), model, INPUT, call=offloading)
+    assert_compiled(fused)
+
+
 def test_a_graph_may_be_kept_for_a_second_backward_in_any_step():
     model = seeded(Block)
     fused = fused_copy(model)
@@ -179,6 +189,25 @@ def test_a_block_that_cannot_be_compiled_runs_as_the_eager_graph(monkeypatch, re
     model = seeded(Block, NOT_COMPILED[reason])
     assert_alike(fused := fused_copy(model), model, INPUT, call=lambda model, x: model(x * 1))
     assert "residual" in patterns_run(fused).pop() and reason in sites(fused)[""].reason
+
+
+def test_a_model_with_several_results_has_its_children_compiled():
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = Block()
+
+        def forward(self, x):
+            logits = self.block(x)
+            return logits.logsumexp(-1).mean(), logits
+
+    def through_logits(model, x):
+        loss, logits = model(x)
+        return loss * torch.autograd.grad(loss, logits, retain_graph=True)[0]
+
+    model = seeded(Classifier)
+    assert_alike(fused := fused_copy(model), model, INPUT, call=through_logits)
+    assert patterns_run(fused) == {"inductor"}
 
 
 def test_a_copy_and_a_pickle_keep_the_setting():

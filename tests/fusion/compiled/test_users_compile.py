@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from unittest import mock
 
 import peft
 import pytest
@@ -30,7 +31,7 @@ from fusing import (
     stock,
     without_cudnn,
 )
-from gems_dropout.compiled import fused_ops
+from gems_dropout.compiled import fused_ops, options
 from gems_dropout.runtime.declining import NOT_PLAIN
 from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.runtime.targets import target
@@ -80,13 +81,13 @@ WAYS = {"whole": whole, "in place": lambda model: model.compile(fullgraph=True),
 )
 def test_each_way_to_compile_runs_the_kernels_and_counts_for_each_layer(launches, way, is_fused):
     counters.clear()
-    options = {} if is_fused else {"fuse": lambda model: model, "backend": switched}
+    settings = {} if is_fused else {"fuse": lambda model: model, "backend": switched}
     layers = 2 if way == "by blocks" else 1
     model = family("bert", "sdpa", num_hidden_layers=layers)
     model.pooler = None  # Compiled code would give it zeros for a gradient.
     if not is_fused or way == "by blocks":
         model.embeddings.dropout.p = 0  # It is not compiled, and only the switch would give it a GPU's masks here.
-    own = compiled_copy(model, compile=WAYS[way], call=call, **options)
+    own = compiled_copy(model, compile=WAYS[way], call=call, **settings)
     assert attention_calls(own) == [1] * layers and patterns_run(own) == {"attention", "inductor"}
     assert list(launches).count(ATTENTION_KERNEL) >= layers * (1 if ON_GPU else 2)  # Here the reference runs it too.
     assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
@@ -348,3 +349,27 @@ def test_reduce_overhead_draws_afresh_on_each_replay():
     model = gems_dropout.fuse(Calls(attend))
     torch.testing.assert_close(steps(whole(model, mode="reduce-overhead")), steps(attend), rtol=1e-3, atol=1e-3)
     assert not counters["inductor"]["cudagraph_skips"] and attention_calls(model) == [5]
+
+
+def test_ddp_may_split_the_graph(tmp_path):
+    def block():
+        return nn.Sequential(nn.Linear(16, 2**14), nn.Linear(2**14, 16), Calls(lambda x: attend(x, x, x)))
+
+    def compile(model):
+        return torch.compile(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
+
+    with mock.patch.object(options, "options_for", wraps=options.options_for) as spy:
+        torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+        try:
+            own = compiled_copy(seeded(lambda: Calls(nn.Sequential(block(), block()))), FACTORS[0], compile=compile)
+        finally:
+            torch.distributed.destroy_process_group()
+    assert attention_calls(own) == [1, 1] and spy.call_count > 1
+
+
+def test_counting_starts_anew_after_unfuse():
+    compiled = whole(model := gems_dropout.fuse(lora()))
+    for _ in range(2):
+        compiled(values(5, INPUTS))
+        assert sites(model)[LAYER].fused_calls == 1
+        gems_dropout.fuse(gems_dropout.unfuse(model))

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from gems_dropout.compiled import options
 from gems_dropout.compiled.layouts import note_eager_layouts, restore_layouts
 from gems_dropout.compiled.origins import note_origins
-from gems_dropout.compiled.saving import Writable
+from gems_dropout.compiled.saving import Writable, keeping_strides
 from gems_dropout.fusion.capture.outlines import Outliner
 from gems_dropout.fusion.capture.rates import pass_floats_as_tensors
 from gems_dropout.fusion.matching.dry_runs import saved_by_stock
@@ -26,6 +26,10 @@ from gems_dropout.runtime.private import dynamo_private, inductor_private
 from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.stock.table import OPS
 
+_OPTIONS = {
+    "shape_padding": False,  # Whether a matmul is padded goes by a timing, and changes its result's strides.
+    "triton.cudagraphs": False,  # A later replay would overwrite a result.
+}
 SECOND_DERIVATIVE = (
     "gems_dropout: a block that was compiled by fuse(model, inductor=True) has no second derivative, which "
     "create_graph=True asks for. Leave out inductor=True, or --inductor"
@@ -42,12 +46,16 @@ def _results_of(graph: Graph) -> tuple:
     return graph.output_node().args[0]  # type: ignore[return-value]
 
 
+class Unsuited(Declined):
+    """The graph stands in the way, and a part of it may not."""
+
+
 def _check(graph: Graph) -> None:
     """A compiled graph is one node to autograd, so a hook on one result would miss what comes through another."""
     if len({each for each in _results_of(graph) if is_tensor(each) and example(each).requires_grad}) > 1:
-        raise Declined("several of its results need gradients, as with a KV cache")
+        raise Unsuited("several of its results need gradients")
     if any(each.writers for each in memory_of(graph.find_nodes(op="placeholder"))):
-        raise Declined("it writes its inputs or buffers")
+        raise Unsuited("it writes its inputs or buffers")
 
 
 class _Split(NamedTuple):
@@ -77,8 +85,7 @@ def _by_inductor(module: GraphModule, inputs: list, writable: Writable) -> Calla
     for node in module.graph.nodes:
         node.target = SWITCHES.get(node.target, node.target)
     restore_layouts(module)
-    # Whether a matmul is padded goes by a timing, and changes its result's strides.
-    chosen = options.options_for(module, inputs, frozenset(OPS), {"shape_padding": False})
+    chosen = options.options_for(module, inputs, frozenset(OPS), _OPTIONS)
     last = "post_grad_custom_post_pass"
     chosen[last] = inductor_private.with_pass(last, chosen, writable.save_copies, repr(writable))
     with undone():
@@ -102,7 +109,8 @@ def _compiled(captured: GraphModule, inputs: list, settings: Settings, outliner:
     compiled = _by_inductor(module, examples, writable)
 
     def run(*inputs: object) -> object:
-        results = compiled(*fetch(*inputs))
+        with keeping_strides():
+            results = compiled(*fetch(*inputs))
         for node in inductor_private.compiled_nodes(results):
             node.register_prehook(_refuse_second_derivative)
         return results

@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
+from gems_dropout.fusion.capture.choosing import expected_droppings
 from gems_dropout.fusion.capture.compiled_branches import BranchCompiler
 from gems_dropout.fusion.capture.graphs import Call, CapturedGraph
 from gems_dropout.fusion.capture.guards import own_guard
-from gems_dropout.fusion.capture.inductor import compiled_program
+from gems_dropout.fusion.capture.inductor import Unsuited, compiled_program
 from gems_dropout.fusion.capture.outlines import Outliner
 from gems_dropout.fusion.capture.peepholes import apply_peepholes
 from gems_dropout.fusion.catalogue import patterns_for
@@ -105,7 +106,11 @@ class _Rules(dynamo_private.Rules):
         try:
             program = compiled_program(module, inputs, self._settings, outliner := Outliner(self._module))
         except Declined as declined:
-            self.outliner.note_shortfall(f"it is not compiled, because {declined.reason}")
+            reason = f"it is not compiled, because {declined.reason}"
+            if isinstance(declined, Unsuited) and not expected_droppings(self._module):
+                with self._noting_refusal():  # All that drops is in its children, which may be compiled.
+                    raise Declined(reason) from None
+            self.outliner.note_shortfall(reason)
             return None
         self.outliner = outliner
         self.has_picked_backend = any(operation_of(each).name == "sdpa" for each in module.graph.nodes)

@@ -46,7 +46,7 @@ class Callers:
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.code, scope = dynamo_private.traced_frame()
         firsts = [path for node in nodes for path in [*dynamo_private.module_paths(node).values()][:1]]
-        own = [*map(dynamo_private.path_of_local, self.code.co_varnames[:1])]
+        own = [*map(dynamo_private.path_of_local, self.code.co_varnames[:1] if self.code else ())]
         self.roots: dict[str, torch.nn.Module] = {}  # by their paths from the frame
         self._within: dict[int, tuple[str, torch.nn.Module]] = {}  # each module by its id, with its root's path
         for path in dict.fromkeys(own + firsts):

@@ -20,28 +20,42 @@ from gems_dropout.fusion.matching.matcher import FusedCall, fuse_graph
 from gems_dropout.fusion.matching.matches import Match
 from gems_dropout.fusion.matching.switches import switched_as_at
 from gems_dropout.fusion.patterns.compiled import patterns_ahead_of_inductor
-from gems_dropout.fusion.records import Outline
+from gems_dropout.fusion.records import Outline, Record, records
 from gems_dropout.fusion.settings import DEFAULTS, Settings
 from gems_dropout.fusion.tallies import Tally, count, tallies_for
 from gems_dropout.runtime.declining import Declined
-from gems_dropout.runtime.private import dynamo_private, inductor_private
+from gems_dropout.runtime.private import dynamo_private, inductor_private, torch_private
 from gems_dropout.runtime.private.inductor_private import Options
 from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.stock.table import OPS
 
 
-def _counting(compiled: Callable[..., Any], code: CodeType, outlines: Mapping[str, Mapping[str, Outline]]) -> Any:
-    """`outlines` has those of each root, by its path."""
-    tallies = {path: weakref.WeakKeyDictionary[torch.nn.Module, list[Tally]]() for path in outlines}
+class _Counter:
+    """For one root of the graph."""
+
+    def __init__(self, outlines: Mapping[str, Outline]) -> None:
+        self._outlines = outlines
+        self._tallies = weakref.WeakKeyDictionary[torch.nn.Module, tuple[Record | None, list[Tally]]]()
+
+    def __call__(self, root: torch.nn.Module) -> None:
+        known = self._tallies.get(root)
+        if not known or known[0] is not records.get(id(root)):  # `unfuse` starts new records.
+            tallies = tallies_for(root, self._outlines, {}, DEFAULTS)
+            known = self._tallies[root] = records.get(id(root)), tallies
+        count(known[1])
+
+
+def _counting(compiled: Callable[..., Any], code: CodeType | None, counters: Mapping[str, _Counter]) -> Any:
+    """The counters go by the paths of their roots from the frame of that code."""
 
     @functools.wraps(compiled)
     def counting(*inputs: object) -> object:
-        for path, known in tallies.items():
-            if (root := running_module(code, path)) is not None:
-                count(known.get(root) or known.setdefault(root, tallies_for(root, outlines[path], {}, DEFAULTS)))
+        for path, counter in counters.items():
+            if code and (root := running_module(code, path)) is not None:
+                counter(root)
         return compiled(*inputs)
 
-    return counting if outlines else compiled
+    return counting if counters else compiled
 
 
 class UsersGraph:
@@ -85,7 +99,7 @@ class UsersGraph:
                 each for each in nodes if self._callers.root_at(each) == path and self._settings_at(each)
             )
 
-    def _outlines(self) -> dict[str, dict[str, Outline]]:
+    def _fused(self) -> dict[str, _Counter]:
         outliners = {path: Outliner(root) for path, root in self._callers.roots.items()}
         self._fuse(self._module, outliners)
         for path, outliner in outliners.items():
@@ -93,7 +107,7 @@ class UsersGraph:
                 {call: match for call, match in self._calls.items() if self._callers.root_at(match.draw) == path}
             )
             outliner.note_compiled()
-        return {path: found for path, each in outliners.items() if (found := each.outlines(is_whole=False))}
+        return {path: _Counter(found) for path, each in outliners.items() if (found := each.outlines(is_whole=False))}
 
     def compiled(self, inputs: list, given: Options, inductor: Callable[[Options], Any]) -> Any:
         ops = frozenset(OPS) if self._callers.is_a_fused_model else self._served
@@ -102,6 +116,7 @@ class UsersGraph:
         loading.is_native()
         note_origins(self._module)
         note_eager_layouts(self._module)
-        outlines = self._outlines()
+        with torch_private.dispatch_modes_removed():  # DDP compiles its parts of a graph under a fake mode.
+            counters = self._fused()
         restore_layouts(self._module)
-        return _counting(inductor(options.options_for(self._module, inputs, ops, given)), self._callers.code, outlines)
+        return _counting(inductor(options.options_for(self._module, inputs, ops, given)), self._callers.code, counters)

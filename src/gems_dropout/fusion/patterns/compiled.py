@@ -101,8 +101,7 @@ def _sdpa(pattern: Pattern, match: Match) -> _Decided:
 
 
 def _probability(match: Match, stream: str) -> Any:
-    p = match.p or 0.0
-    if stream != "dropout":
+    if (p := match.p) is None or stream != "dropout":
         return p
     return match.call(operator.sub, 1.0, p) if isinstance(p, Node) else 1.0 - p
 

@@ -3,6 +3,9 @@
 # By a part of the obstacle's words. The first that fits is given.
 BY_WORDS = {
     "fuse() again": "",
+    "is not compiled": "",
+    "Inductor has all": "",
+    "native replayer": "Run `gems-dropout build`",
     "attention's own kernel": "Use enable(attention=True) to have SDPA's served",
     "out of reach": "It needs nothing, since it saves no mask",
     "excluded": "Take it out of exclude to fuse it",

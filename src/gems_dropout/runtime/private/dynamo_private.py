@@ -367,13 +367,14 @@ def hooks_while_tracing(pack: Callable[[torch.Tensor], object]) -> Iterator[None
 
 
 class TracedFrame(NamedTuple):
-    code: CodeType
+    code: CodeType | None  # None if the backend is called after tracing, as in compiling ahead of time
     scope: dict[str, Any]  # in which a path such as `L['self'].attention` has its value
 
 
 def traced_frame() -> TracedFrame:
     """That from which the graph comes that a backend has been given."""
-    tracer = InstructionTranslator.current_tx()
+    if (tracer := getattr(symbolic_convert.tls, "current_tx", None)) is None:
+        return TracedFrame(None, {})
     return TracedFrame(tracer.f_code, {"L": tracer.f_locals, "G": tracer.f_globals})
 
 
