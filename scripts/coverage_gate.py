@@ -21,7 +21,7 @@ GATES = {
     **{rf"ops/fused/test_{op}(_speed)?\.py": [f"ops/fused/{op}/*.py"] for op in _FUSED_OPS},
     r"ops/test_(scaled_dot_product_attention|sdpa_speed)\.py": ["ops/sdpa/*.py"],
     r"ops/fused/test_(dropout_attention|softmax_dropout_matmul)\.py": ["ops/attention/*.py"],
-    "fusion/": ["fusion/**/*.py"],
+    "fusion/": ["fusion/**/*.py", *[f"compiled/{name}.py" for name in ("fused_ops", "rates", "saving")]],
     "(ops|rng|tiling|fusion)/": ["rng/*.py", "tiling/*.py", "ops/common/*.py", "ops/fused/*.py"],
 }
 

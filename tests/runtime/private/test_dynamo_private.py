@@ -10,8 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo import config
+from torch.utils.checkpoint import checkpoint
 
-from gems_dropout.runtime.private import dynamo_private
+from gems_dropout.runtime.private import dynamo_private, torch_private
 
 pytestmark = pytest.mark.once
 
@@ -183,3 +184,43 @@ def test_compiled_functions_and_higher_order_ops_are_known():
 def test_a_fake_mode_takes_real_tensors():
     with dynamo_private.fake_mode():
         assert (INPUT @ torch.empty(3, 2**40)).shape == (2, 2**40)
+
+
+def test_a_pinned_number_is_guarded_and_a_hint_is_not():
+    class Asking(Rules):
+        def compiled(self, module, inputs):
+            (size,) = [each for each in inputs if isinstance(each, torch.SymInt)]
+            assert self.ask(size) == 4
+            return super().compiled(module, inputs)
+
+    for ask, holds in ((dynamo_private.hint, True), (dynamo_private.pinned, False)):
+        rules, input = Asking(), torch.ones(4, 3)
+        rules.ask = ask
+        dynamo_private.allow_any_size(input, 0)
+        assert Captured(lambda x: x.reshape(len(x) * 3), input, rules=rules).holds(torch.ones(5, 3)) == holds
+
+
+def test_a_backend_learns_the_frame_the_modules_and_the_checkpoints(compiler):
+    class Outer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = torch.nn.Linear(3, 3)
+
+        def forward(self, x):
+            return checkpoint(torch.sin, self.inner(x), use_reentrant=False)
+
+    def backend(module, inputs):
+        frame, nodes = dynamo_private.traced_frame(), [*module.graph.nodes]
+        linear = next(each for each in nodes if each.target is F.linear)
+        ((key, path),) = dynamo_private.module_paths(linear).items()
+        assert key == id(model.inner) and eval(path, frame.scope) is model.inner and frame.code.co_name == "forward"
+        assert eval(dynamo_private.path_of_local("self"), frame.scope) is model in torch_private.running_modules()
+        assert sum(dynamo_private.is_checkpoint(each.target) for each in nodes) == 1
+        example = linear.meta["example_value"]
+        with dynamo_private.example_mode(example), dynamo_private.hooks_while_tracing(saved.append):
+            example.sin()
+        return module
+
+    model, saved = Outer(), []
+    compiler(model, backend=backend, fullgraph=True)(INPUT)
+    assert len(saved) == 1 and dynamo_private.traced_frame().code is None
