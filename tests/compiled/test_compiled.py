@@ -17,6 +17,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+import compiled_runs
 import gems_dropout
 import reference
 from compiled_runs import assert_like_eager, compiled_on
@@ -165,7 +166,7 @@ def test_a_draw_whose_result_is_unused_still_moves_the_generator(needs_grad):
 def test_a_draw_whose_result_is_unused_keeps_its_place(monkeypatch):
     def wasteful(x):
         first = F.dropout(x, 0.1)
-        F.dropout(x * 2, 0.2), torch.rand_like(x)
+        F.dropout(x * 2, 0.2), torch.rand_like(x), torch.native_dropout(x * 3, 0.3, True)
         return F.dropout(x, 0.4) + first
 
     def latest_first(nodes, *rest, **named):
@@ -174,6 +175,9 @@ def test_a_draw_whose_result_is_unused_keeps_its_place(monkeypatch):
 
     monkeypatch.setattr("torch._inductor.memory.reorder_for_peak_memory", latest_first)
     with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        served_ops = gems_dropout.use_gems(compiled=True, exclude=["native_dropout"])
+        monkeypatch.setattr(compiled_runs, "compiled_on", lambda: served_ops)
+        monkeypatch.setattr(compiled_runs, "stock", lambda: served_ops)
         assert assert_like_eager(wasteful, leaf(6, 8), emulated=False) == {"dropout": 3}
 
 

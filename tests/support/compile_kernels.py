@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from gems_dropout import functional, fuse, ops
 from gems_dropout.compiled.bits import write_bits, write_draw
+from gems_dropout.compiled.fused_ops import fused_call
 from gems_dropout.explicit.portable_dropout import PortableDropout
 from gems_dropout.fusion.patterns.drop_path import joined
 from gems_dropout.ops.attention.attending import Operands, problem_of
@@ -24,8 +25,10 @@ from gems_dropout.ops.attention.backward_kernels import dropout_attention_querie
 from gems_dropout.ops.common import launching
 from gems_dropout.ops.common.elementwise import empty_like
 from gems_dropout.ops.common.redrawing import Keeps, Serving
+from gems_dropout.ops.fused.dropout_attention.laid_out import LaidOutCall
 from gems_dropout.ops.fused.dropout_linear.kernels import dropout_linear_kernel
 from gems_dropout.ops.fused.fused_dropout.activations import ACTIVATIONS
+from gems_dropout.ops.fused.lora_linear import LoraCall
 from gems_dropout.ops.sdpa.calls import Backend, SdpaCall
 from gems_dropout.ops.sdpa.fused_backends import plan_efficient
 from gems_dropout.ops.sdpa.whole import plan_whole
@@ -241,6 +244,27 @@ def packed_bits(like):
     LoadedPlan(draft.finish(), like.device)
 
 
+def in_compiled_code():
+    """There the seed and offset come from a tensor."""
+    pass_self_checks()
+
+    def call(name, fields, stream, like=None):
+        shape = (*fields.input.shape[:-1], -1)
+        mask = {"stream": stream, "probability": 0.9, "dtype": torch.bfloat16, "like": like}
+        return fused_call(name=name, fields=vars(fields), **mask, shape=shape)
+
+    def attend(stream, *factors):
+        return call("compiled_sdpa", LaidOutCall(*factors, None, False, None), stream)
+
+    def adapt(input, down, up):
+        fields = LoraCall(input, down, up, empty(512, 512), None, None, 2.0, torch.bfloat16, tf32=False)
+        return call("compiled_lora", fields, "dropout", input)
+
+    for stream in ("flash", "efficient"):
+        with_backward(functools.partial(attend, stream), *[empty(2, 3, 512, 64) for _ in range(3)])
+    with_backward(adapt, empty(2048, 512), empty(16, 512), empty(512, 16))
+
+
 def with_drawn_key(*, is_captured):
     def plan(draft, input):
         dropout, output = PortableDropout(0.1, "inverted", input.strides, 0), empty_like(draft, input)
@@ -319,6 +343,7 @@ OTHERS = {
         functools.partial(plan_efficient, computes_logsumexp=True), Backend.EFFICIENT_ATTENTION, is_captured=True
     ),
     "math": lambda: sdpa(plan_whole, Backend.MATH),
+    "in compiled code": in_compiled_code,
     "idle quarter": lambda: norm("rms", 2560),
     "fp16 norm": lambda: norm("layer", 768, torch.float16),
     "rms norm": lambda: norm("rms", 101, torch.float64),
@@ -339,7 +364,7 @@ PRODUCTS = {
 }
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_86": 99 * 1024, "sm_90": H100.shared_memory_bytes, "gfx942": 2**16}
 # These are slow, and add no kernel, dtype or kind of product to the rest.
-SLOW = {"rms norm", "frozen weight", "idle quarter", "fp16 norm", *ACTIVATIONS} - {"gelu"}
+SLOW = {"in compiled code", "rms norm", "frozen weight", "idle quarter", "fp16 norm", *ACTIVATIONS} - {"gelu"}
 
 
 def parameters_agree(launch, ptx):

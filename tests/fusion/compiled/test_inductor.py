@@ -20,7 +20,7 @@ from fusing import Calls, assert_close_to, mlp, patterns_run, seeded, sites, ste
 from gems_dropout.compiled import options
 from gems_dropout.fusion.capture import compiled_branches
 from gems_dropout.runtime.private import inductor_private
-from helpers import DEVICE, leaf, values
+from helpers import DEVICE, leaf, saved_by, values
 from stochastic_depth import LIBRARIES, WIDTH, Residual
 
 pytestmark = [pytest.mark.once, pytest.mark.native, pytest.mark.usefixtures("compiler")]
@@ -106,6 +106,11 @@ def test_a_checkpoint_recomputes_a_compiled_block(is_reentrant):
             outcomes.append(gradients(each, input.clone().requires_grad_()))
     torch.testing.assert_close(*outcomes)
     assert_compiled(fused)
+
+
+def test_a_dropout_saves_a_bit_for_each_element():
+    model, input = fused_copy(Calls(lambda x: F.dropout(x, 0.1) + x)), leaf(64, 64)
+    assert 512 <= sum(each.nbytes for each in saved_by(lambda: model(input))) < 530
 
 
 def test_whatever_stock_does_not_save_may_be_written_before_backward():

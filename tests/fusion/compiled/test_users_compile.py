@@ -32,6 +32,7 @@ from fusing import (
     without_cudnn,
 )
 from gems_dropout.compiled import fused_ops, options
+from gems_dropout.rng.sdpa_streams import EfficientPattern
 from gems_dropout.runtime.declining import NOT_PLAIN
 from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.runtime.targets import target
@@ -181,6 +182,15 @@ def test_pytorchs_own_attention_layer_is_opened(launches):
     assert sites(own)["self_attn"].pattern == "attention" and patterns_run(own)
 
 
+def test_the_layer_may_attend_to_other_tensors_and_return_its_weights():
+    def call(model, query, key, value):
+        return model(query, key, value, need_weights=False)[0], *model(query, query, query)
+
+    layer = seeded(nn.MultiheadAttention, 16, 2, dropout=0.2)
+    own = compiled_copy(layer, *[values(5, 2, 16, seed=seed) for seed in range(3)], call=call)
+    assert sites(own)[""].fused_calls == 2 and gems_dropout.stats()["dropout"].triton_calls >= 2
+
+
 @pytest.mark.parametrize("precision", ["fp32 over bf16", "fp32 under autocast"])
 def test_lora_errs_at_most_twice_as_much_as_stock(launches, precision):
     dtypes, model = PRECISIONS[precision], lora(None, precision)
@@ -281,25 +291,61 @@ def test_a_graph_that_picks_sdpas_backend_is_inductors_and_the_report_says_why()
     assert "whose effects are not known" in sites(compiled_copy(Calls(function), *FACTORS))[""].reason
 
 
-def test_what_a_kernel_declines_is_inductors_and_the_report_says_why(monkeypatch):
-    def written_out(q, k, v):
-        return F.dropout((q @ k.mT).softmax(-1), 0.2) @ v
+@pytest.fixture
+def graphs(monkeypatch):
+    """The code of each graph that Inductor would get. None of them runs."""
 
-    wide = [values(1, 1, 4, 320, seed=seed) / 4 for seed in range(3)]
-    assert "no attention kernel" in sites(compiled_copy(Calls(written_out), *wide))[""].reason
+    def compile_fx(module, inputs, **options):
+        found.append(module.code)
+        return lambda *inputs: [torch.zeros(1)]
+
+    found = []
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    return found
+
+
+def written_out(q, k, v):
+    return F.dropout((q @ k.mT / 4).masked_fill(q[0, 0, :, :1] > 1, -1e4).softmax(-1), 0.2) @ v
+
+
+def scaled_after_its_bias(q, k, v):
+    return F.dropout(((q @ k.mT + q[..., :1]) * 2).softmax(-1)) @ v
+
+
+@pytest.mark.parametrize(
+    ("make", "inputs", "reason"),
+    [
+        (lambda: Calls(written_out), [values(1, 1, 4, 320)] * 3, "no attention kernel"),
+        (lora, [values(0, INPUTS)], "unsupported"),
+        (lambda: Calls(scaled_after_its_bias), FACTORS, None),
+    ],
+)
+def test_what_no_kernel_takes_is_inductors(graphs, make, inputs, reason):
+    model = make()
+    whole(gems_dropout.fuse(model))(*inputs)
+    (site,) = gems_dropout.fusion_report(model)
+    assert site.pattern == "inductor" and "fused_call" not in graphs[0]
+    assert reason in site.reason if reason else site.reason is None
+
+
+def test_on_a_gpu_the_kernels_need_the_native_replayer(graphs, monkeypatch):
     monkeypatch.setattr(loading, "is_native", lambda: False), monkeypatch.setattr(target, "has_stock", True)
-    torch.compiler.reset()
-    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: lambda *_: [wide[0]])
     whole(model := gems_dropout.fuse(Calls(attend)))(*FACTORS)
-    assert "native replayer" in sites(model)[""].reason
+    assert "native replayer" in sites(model)[""].reason and "fused_call" not in graphs[0]
+
+
+def test_a_length_past_the_end_of_the_backends_stream_is_compiled_anew(graphs, monkeypatch):
+    monkeypatch.setattr(EfficientPattern, "MAX_WEIGHTS", 2000)
+    compiled = whole(gems_dropout.fuse(Calls(lambda x: attend(x, x, x))))
+    with sdpa.picking("efficient", is_traced=True):
+        for length in (10, 12, 20, 30):
+            compiled(values(2, 2, length, 16))
+    assert ["fused_call" in each for each in graphs] == [True, True, False]
 
 
 @pytest.mark.parametrize("kind", ["lora", "written out", "efficient"])
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_if_a_kernel_cannot_run_its_formula_has_the_same_mask(monkeypatch, kind, direction):
-    def written_out(q, k, v):
-        return F.dropout((q @ k.mT / 4).masked_fill(q[0, 0, :, :1] > 1, -1e4).softmax(-1), 0.2) @ v
-
     model, inputs = (lora(), [values(5, INPUTS)]) if kind == "lora" else (Calls(written_out), FACTORS)
     compiled = whole(gems_dropout.fuse(Calls(attend) if kind == "efficient" else model))
     picking = functools.partial(sdpa.picking, "efficient", is_traced=True)

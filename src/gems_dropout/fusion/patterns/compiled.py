@@ -54,10 +54,9 @@ def _as_eagerly(operands: Any, pattern: Pattern, match: Match) -> _Decided | Non
         return None
     given = [replacement.operands[name] for name in operands.__match_args__]
     values, device = [*map(dry_value, given)], example(match.root).device
-    if any(each.device != device for each in values if isinstance(each, Tensor)):
-        raise Declined("its tensors are on several devices")
+    is_on_one_device = all(each.device == device for each in values if isinstance(each, Tensor))
     call, dropped, *_ = operands(*[_spec(*each) for each in enumerate(values)]).as_call(device)
-    if not dropped.numel or not is_servable(example(match.dropped), "dropout"):
+    if not (is_on_one_device and dropped.numel and is_servable(example(match.dropped), "dropout")):
         raise Declined(reasons.UNSUPPORTED)
     if replacement.operands.get("order"):
         allow_any_layout(match.root)
@@ -83,12 +82,11 @@ def _sdpa(pattern: Pattern, match: Match) -> _Decided:
     causal, scale, gqa = map(dry_value, (match.causal, match.scale, match.gqa))
     with torch.set_grad_enabled(example(match.root).requires_grad):
         _, picked = sdpa.cleared([*tensors, hint(example(match.p)), causal, scale, gqa])
-    stream, weights = (
-        STREAMS.get(picked.backend),
-        math.prod(example(match.root).shape[:-1]) * example(match.k).shape[-2],
-    )
-    # Asking the second question guards the graph against larger sizes.
-    if picked.problem.diagonal or (stream and math.isfinite(stream.MAX_WEIGHTS) and weights >= stream.MAX_WEIGHTS):
+    stream = STREAMS.get(picked.backend)
+    most = stream.MAX_WEIGHTS if stream else math.inf
+    weights = math.prod(example(match.root).shape[:-1]) * example(match.k).shape[-2]
+    # Comparing a symbolic size guards the graph against larger ones.
+    if picked.problem.diagonal or (math.isfinite(most) and weights >= most):
         raise Declined(reasons.NO_ATTENTION_KERNEL)
     queries, keys, values, bias = picked.operands
     order = order_like(_spec(-1, dry_value(match.root)))
