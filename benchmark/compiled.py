@@ -103,7 +103,7 @@ def _likeness_to_eager(name: str) -> dict:
     distance = ((found - expected).norm() / (unrelated - expected).norm()).item()
     del found, expected, unrelated
     torch.cuda.empty_cache()
-    served = gems_dropout.stats().served_calls
+    served = gems_dropout.stats().triton_calls
     return {"served": served, "distance": distance, "has_eagers_offset": found_offset == offset}
 
 

@@ -65,8 +65,10 @@ def _small_calls(*, is_native: bool) -> list[SmallCall]:
     }
     if not is_native:
         return [
-            SmallCall("Python replayer: F.dropout, handed back", None, dropout),
-            SmallCall("Python replayer: F.dropout, served", None, dropout, functools.partial(enabled, min_elements=0)),
+            SmallCall("Python replayer: F.dropout, falling back", None, dropout),
+            SmallCall(
+                "Python replayer: F.dropout, in Triton", None, dropout, functools.partial(enabled, min_elements=0)
+            ),
             SmallCall("Python replayer: F.dropout in eval", None, in_eval),
             *(
                 SmallCall(f"Python replayer: {name}", None, dropout, unswitched, ours)

@@ -128,7 +128,7 @@ def _step_cells(variants: dict) -> list[str]:
 
 
 def step_tables(rows: list[dict]) -> str:
-    columns = ["Stock", "Stock again", *HEADLINE.values(), "Served", "Ran fused"]
+    columns = ["Stock", "Stock again", *HEADLINE.values(), "In Triton", "Ran fused"]
     tables = [
         _table([title, *columns], [[name, *_step_cells(variants)] for name, variants in group.items()])
         for title, group in steps_by_group(rows).items()
@@ -162,7 +162,7 @@ def compiled_tables(rows: list[dict]) -> str:
         offset = "yes" if ours["has_eagers_offset"] else "no"
         absolute = f"{_absolute(theirs)}, {theirs['first_step_seconds']:.0f} s"
         lines.append([name, absolute, *ratios, str(ours["served"]), distance, offset])
-    columns = ["Time", "Peak", "First step", "Served", "From eager's gradient", "Eager's offset"]
+    columns = ["Time", "Peak", "First step", "In Triton", "From eager's gradient", "Eager's offset"]
     beside_fuse = _with_first_steps(models, (OURS, DROPOUT_OFF, FUSE, COMPILED, compiled.EAGER_MASKS))
     return beside_fuse + "\n\n" + _table(["Over torch.compile's", "torch.compile", *columns], lines)
 
@@ -182,7 +182,7 @@ def sdpa_call_table(rows: list[dict]) -> str:
         served = "yes" if ours["is_served"] else "no"
         return [f"{stock['device_us']:.0f}", *times, f"{wall_time:.2f}", "{:.0f} ({:.0f})".format(*peaks), served]
 
-    columns = ["Stock, µs", "Ours", CUDNN, "Stock at p = 0", "Our wall time", "Peak, MiB (stock's)", "Served"]
+    columns = ["Stock, µs", "Ours", CUDNN, "Stock at p = 0", "Our wall time", "Peak, MiB (stock's)", "In Triton"]
     lines = [[case, *cells(group)] for case, group in grouped(rows, lambda row: row["case"]).items()]
     return _table(["Device time over stock's", *columns], lines)
 
@@ -205,7 +205,7 @@ def sdpa_step_table(rows: list[dict]) -> str:
         ratios = [_ratios(each, stock) for each in (ours, most, variants[CUDNN], variants[DROPOUT_OFF])]
         return [*first, *ratios, f"{ours['served']} of {ours['served'] + ours['handed_back']}"]
 
-    columns = ["Stock", "Stock again", ATTENTION, "+ fuse, or compiled=True", CUDNN, HEADLINE[DROPOUT_OFF], "Served"]
+    columns = ["Stock", "Stock again", ATTENTION, "+ fuse, or compiled=True", CUDNN, HEADLINE[DROPOUT_OFF], "In Triton"]
     return _table(
         ["Time / peak over stock's", *columns], [[name, *cells(each)] for name, each in by_workload(rows).items()]
     )

@@ -130,7 +130,7 @@ def _one_step(trainer: Trainer, variant: str) -> dict:
     row = {"peak_bytes": trainer.peak_bytes(variant)}
     if variant in (OURS, RECOMPUTED):
         stats = gems_dropout.stats()
-        row["served"], row["handed_back"] = stats.served_calls, stats.handed_back_calls
+        row["served"], row["handed_back"] = stats.triton_calls, stats.fallback_calls
         row["equals_stock"] = trainer.seeded_outcome(variant) == trainer.seeded_outcome(STOCK)
     if variant == ATTENTION:
         row |= attentions_calls()

@@ -17,9 +17,9 @@ with gems_dropout.use_gems():
 
 print_side_by_side(runs)
 ops = gems_dropout.stats().values()
-served = sum(op.triton_calls for op in ops)
-handed_back = sum(count for op in ops for reason, count in op.stock_calls.items() if reason != "nothing to draw")
-print(f"Triton served {served} of {served + handed_back} training calls.")
+in_triton = sum(op.triton_calls for op in ops)
+in_stock = sum(count for op in ops for reason, count in op.stock_calls.items() if reason != "nothing to draw")
+print(f"{in_triton} of {in_triton + in_stock} training calls ran in Triton.")
 if any(run.losses != runs["stock"].losses for run in runs.values()):
     sys.exit("The losses differ from stock's.")
 print(f"All {options.steps} losses equal stock's to the last bit.")

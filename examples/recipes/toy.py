@@ -21,6 +21,6 @@ def loss(output: torch.Tensor) -> torch.Tensor:
     return output[..., 0].square().mean()
 
 
-def print_served() -> None:
-    served = sum(op.triton_calls for op in gems_dropout.stats().values())
-    print(f"rank {os.environ.get('LOCAL_RANK', 0)}: Triton served {served} calls\n", end="", flush=True)
+def print_triton_calls() -> None:
+    calls = sum(op.triton_calls for op in gems_dropout.stats().values())
+    print(f"rank {os.environ.get('LOCAL_RANK', 0)}: Triton ran {calls} calls\n", end="", flush=True)

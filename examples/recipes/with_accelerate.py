@@ -15,5 +15,5 @@ for batch in batches:
     accelerator.backward(toy.loss(model(batch)))
     optimizer.step()
     optimizer.zero_grad()
-toy.print_served()
+toy.print_triton_calls()
 accelerator.end_training()

@@ -24,7 +24,7 @@ class Task(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
     def on_train_end(self) -> None:
-        toy.print_served()
+        toy.print_triton_calls()
 
 
 if __name__ == "__main__":

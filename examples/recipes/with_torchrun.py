@@ -36,5 +36,5 @@ for distribute in (replicated, sharded):
         toy.loss(model(batch.to(device))).backward()
         optimizer.step()
         optimizer.zero_grad()
-toy.print_served()
+toy.print_triton_calls()
 dist.destroy_process_group()

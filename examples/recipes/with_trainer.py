@@ -18,7 +18,7 @@ def train(folder: str, checkpoint: str | None = None) -> list[float]:
     settings = transformers.TrainingArguments(folder, max_steps=4, save_steps=2, logging_steps=1, report_to="none")
     trainer = transformers.Trainer(model, settings, train_dataset=rows)
     trainer.train(resume_from_checkpoint=checkpoint)
-    toy.print_served()
+    toy.print_triton_calls()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 

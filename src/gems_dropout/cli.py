@@ -37,7 +37,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
         help="run an unchanged job with the backend on in each of its Python processes",
         usage="%(prog)s [options] (script.py | -m module | -- command) [arguments]",
     )
-    of_run.add_argument("--attention", action="store_true", help="serve the dropout inside SDPA too")
+    of_run.add_argument("--attention", action="store_true", help="run the dropout inside SDPA in Triton too")
     of_run.add_argument("--fuse", action="store_true", help="fuse each model when it is first called")
     of_run.add_argument(EXCLUDE, action="append", default=[], metavar="NAME", help="leave these modules unfused")
     of_run.add_argument("--even-at-zero", action="store_true", help="fuse LoRA layers that drop nothing too")
@@ -46,7 +46,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     of_run.add_argument("--compare", action="store_true", help="time the job's first steps with stock and with us")
     of_run.add_argument("--compiled", action="store_true", help="give torch.compile eager's masks and our kernels")
     of_run.add_argument("--recompute-outputs", action="store_true", help="rebuild dropout's outputs in backward")
-    of_run.add_argument(MIN_ELEMENTS, type=_count, metavar="N", help="hand smaller calls to stock")
+    of_run.add_argument(MIN_ELEMENTS, type=_count, metavar="N", help="let smaller calls fall back to stock")
     return parser, of_run
 
 

@@ -111,7 +111,7 @@ def test_a_refused_small_call_draws_nothing(op, make, reason):
 
 
 @pytest.mark.parametrize(("once", "lines"), [(False, 2), (True, 1)])
-def test_record_logs_served_calls(tmp_path, once, lines):
+def test_record_logs_triton_calls(tmp_path, once, lines):
     log = tmp_path / "logs" / "ops.log"
     with gems_dropout.use_gems(record=True, once=once, path=log, min_elements=0):
         for training in (True, True, False):

@@ -17,7 +17,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0
 
 
 def served_ranks(output):
-    return sorted(int(rank) for rank in re.findall(r"rank (\d): Triton served [1-9]", output))
+    return sorted(int(rank) for rank in re.findall(r"rank (\d): Triton ran [1-9]", output))
 
 
 def without_our_line(name, directory):
@@ -65,7 +65,7 @@ def test_lightning(ranks, environment, tmp_path):
 def test_run_serves_both_ranks_of_an_unchanged_lightning_script(tmp_path):
     script, environment = without_our_line("with_lightning.py", tmp_path), ON_CPU
     output = all_printed_by("-m", "gems_dropout", "run", script, 2, env=environment, cwd=tmp_path)
-    total = sum(map(int, re.findall(r"Triton served (\d+)", output)))
+    total = sum(map(int, re.findall(r"Triton ran (\d+)", output)))
     assert served_ranks(output) == [0, 1] and "calls of 2 processes" in output
     assert re.search(rf"^dropout +{total} +0 ", output, re.MULTILINE)
 
@@ -74,4 +74,4 @@ def test_run_serves_and_fuses_through_accelerate_launch(tmp_path):
     launch = ["-m", "accelerate.commands.launch", "--num_processes=1", *["--cpu"] * (not ON_GPU)]
     script = without_our_line("with_accelerate.py", tmp_path)
     output = all_printed_by("-m", "gems_dropout", "run", "--fuse", *launch, script)
-    assert "calls of 1 process" in output and re.search(r"^Sequential\.\* .* 6 +0 +0 +2$", output, re.MULTILINE)
+    assert "calls of 1 process" in output and re.search(r"^Sequential\.\* +2 +6 +0 +0 ", output, re.MULTILINE)

@@ -46,7 +46,7 @@ def run(tmp_path, monkeypatch, capfd):
 
 
 def counts(errors):
-    """The processes, and dropout's served and handed-back calls."""
+    """The processes, and dropout's calls in Triton and in stock."""
     assert errors.count("why stock") == 1
     found = re.search(r"calls of (\d+) process.*^dropout +(\d+) +(\d+) ", errors, re.MULTILINE | re.DOTALL)
     return tuple(map(int, found.groups()))
@@ -63,7 +63,7 @@ def test_arguments_and_status_pass_through_and_torch_stays_unimported(run, form)
     name, received, modules = json.loads(output)
     assert (status, name, received) == (7, "__main__", arguments)
     assert not {"torch", "triton", "gems_dropout"} & set(modules)
-    assert "no call was served: no process on this machine imported torch" in errors
+    assert "no dropout ran in Triton: no process on this machine imported torch" in errors
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_python_without_the_package_runs_as_usual(run, monkeypatch, tmp_path):
     venv.create(tmp_path / "other", symlinks=True)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     status, output, errors = run("--", tmp_path / "other/bin/python", "-c", "import torch", torch="print('a torch')")
-    assert (status, output) == (0, "a torch\n") and "no call was served" in errors
+    assert (status, output) == (0, "a torch\n") and "no dropout ran in Triton" in errors
 
 
 def test_every_process_is_served_and_summed_and_a_killed_one_costs_its_own_counts(run):
@@ -160,8 +160,8 @@ torch.nn.Sequential(torch.nn.GELU(), torch.nn.Dropout())(x)
     status, output, errors = run(*options, "job.py", job=job, child=PRELUDE + child)
     assert status == 0 and counts(errors) == (1, 1, 1) and output == "freed\ncompiled: True\n"
     assert "1 outputs rebuilt, 0.1 MiB" in errors
-    assert re.search(r"^Sequential +activation, dropout +1 +0 +0 +1$", errors, re.M)
-    assert "1 dropout site fused, 0 served, 0 left to stock" in errors and "spared at least 0.2 MiB" in errors
+    assert re.search(r"^Sequential +1 +1 +0 +0 +activation, dropout$", errors, re.M)
+    assert "1 of 1 dropout site fused" in errors and "holds at least 0.2 MiB less" in errors
 
 
 def test_sdpa_is_fused_and_otherwise_served_only_with_attention(run):
@@ -171,13 +171,13 @@ class Attending(torch.nn.Module):
         return torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1)
 Attending()(torch.ones(2, 8, 16, device=DEVICE))
 """
-    for options, sites in (
-        ([], "1 dropout site fused, 0 served, 0 left"),
-        (["--exclude=Attending", "--attention"], "0 dropout sites fused, 1 served, 0 left"),
-        (["--exclude=Attending"], "0 dropout sites fused, 0 served, 1 left"),
+    for options, words in (
+        ([], "1 fused, 0 more ran"),
+        (["--exclude=Attending", "--attention"], "0 fused, 1 more ran"),
+        (["--exclude=Attending"], "Take it out of --exclude"),
     ):
         status, _, errors = run("--fuse", "--min-elements=0", *options, "job.py", job=PRELUDE + job)
-        assert status == 0 and f"{sites} to stock" in errors
+        assert status == 0 and words in errors
         assert bool(re.search(r"^scaled_dot_product_attention +1 ", errors, re.M)) == ("--attention" in options)
 
 
@@ -191,7 +191,7 @@ subprocess.run([sys.executable, "child.py"], check=True)
 
 
 def test_it_says_why_a_job_with_torch_was_not_served(run):
-    assert "no call was served: no dropout call reached the backend" in run("job.py", job="import torch")[2]
+    assert "no dropout ran in Triton: no dropout call reached the backend" in run("job.py", job="import torch")[2]
 
 
 def test_without_a_gpu_the_job_runs_as_it_would_without_us(run, monkeypatch):
@@ -205,7 +205,7 @@ print(torch.func.grad(lambda x: model(x).sum())(torch.ones(64)).tolist(), type(m
 """
     status, output, errors = run("--fuse", "--recompute-outputs", "job.py", job=job)
     assert (status, output) == (0, output_of("job.py"))
-    assert "there was nothing to serve, because there is no GPU" in errors
+    assert "no dropout ran in Triton: there is no GPU" in errors
 
 
 def test_each_signal_reaches_the_job_once_and_ends_the_command_as_it_ends_the_job(tmp_path):
@@ -234,7 +234,7 @@ time.sleep(120)
             assert ours.stdout.readline() == ("interrupted\n" if number == signal.SIGINT else "asked\n")
         ours.terminate()
         rest = ours.stdout.read()
-    assert ours.returncode == -signal.SIGTERM and "interrupted" not in rest and "no call was served" in rest
+    assert ours.returncode == -signal.SIGTERM and "interrupted" not in rest and "no dropout ran in Triton" in rest
     assert not list(tmp_path.glob("gems-dropout-*"))
 
 
@@ -289,16 +289,20 @@ if __name__ == "__main__":
 """
 
 
+NOT_SUMMARY = "slow interpreter|comparing with stock takes|preparing for this step"
+
+
 def test_a_deep_model_gets_a_short_summary_and_leaves_neither_files_nor_marks(run):
     options = ["--fuse", "--exclude", "Net.layers.0", "--exclude=mlp", "--even-at-zero", "--skip-dropped", "--compare"]
     status, output, errors = run("--min-elements=0", *options, "job.py", job=PRELUDE + FUSING)
     assert status == 0 and output == "1\n1\nFalse Settings(even_at_zero=True, skip_dropped=True, inductor=False)\n"
-    lines = [" ".join(line.split()) for line in errors.splitlines() if line and "slow interpreter" not in line]
-    assert lines[0] == "gems-dropout: 31 dropout sites fused, 2 served, 0 left to stock"
+    lines = [" ".join(line.split()) for line in errors.splitlines() if line and not re.search(NOT_SUMMARY, line)]
+    assert lines[0] == "gems-dropout: 31 of 33 dropout sites fused" and max(map(len, errors.splitlines())) <= 120
     assert (
-        lines[1].endswith(": 62 fused, 4 served, 0 left to stock") and "31 calls of fused modules in eval" in lines[3]
+        lines[1].endswith(": 62 fused, 4 more ran in Triton, 0 fell back to stock")
+        and "31 calls of fused modules in eval" in errors
     )
-    assert "Net.layers.*.mlp activation, dropout 62 0 31 31" in lines and len(lines) < 14
+    assert "Net.layers.*.mlp 31 62 0 31 activation, dropout" in lines and len(lines) < 16
     assert "'mlp', which matches no module's name. Did you mean '*.mlp'?" in errors and "Net.layers.0'" not in errors
     assert "no optimizer of torch.optim took a step" in lines[-1]
 
@@ -313,23 +317,47 @@ for step in range(100):
     ways.append(("Gems" in output.grad_fn.name(), bool(gems_dropout.all_registered_keys()), has_hooks))
     output.sum().backward()
     optimizer.step()
-print(len(set(ways)), ways.count((False, False, False)), all(map(all, ways[91:])))
+print(len(set(ways)), ways[:91].count((False, False, False)), set(ways[91:]))
 """
 
 
-def test_compare_switches_all_that_was_chosen_prints_once_and_stays_on(run):
+def test_compare_switches_all_that_was_chosen_prints_once_and_goes_on_with_the_quicker(run):
     status, output, errors = run("--fuse", "--recompute-outputs", "--compare", "job.py", job=PRELUDE + TRAINING)
-    assert (status, output) == (0, "2 43 True\n")
+    stays_on = "goes on with stock" not in " ".join(errors.split())
+    assert (status, output) == (0, f"2 45 { {(stays_on,) * 3} }\n") and (ON_GPU or not stays_on)
+    assert errors.startswith("gems-dropout: comparing with stock takes 91 steps")
     assert re.search(r"^stock +[\d.]+ .*\ngems-dropout --fuse --recompute-outputs +[\d.]+ .*\nnoise: ", errors, re.M)
     assert errors.count("noise: ") == 1 and "nothing was compared" not in errors
 
 
 @pytest.mark.native
-def test_inductor_compiles_an_unchanged_job_and_is_compared(run):
-    job = PRELUDE + TRAINING + "print(output.grad_fn.name())"
+def test_inductor_compiles_an_unchanged_job_and_a_short_one_is_compared_too(run):
+    job = PRELUDE + TRAINING.replace("range(100)", "range(20)") + "print(first.grad_fn.name())"
+    job = job.replace("    has_hooks =", "    first = first if step else output\n    has_hooks =")
     status, output, errors = run("--fuse", "--inductor", "--compare", "job.py", job=job)
     assert status == 0 and output.endswith("CompiledFunctionBackward\n")
-    assert re.search(r"^gems-dropout --fuse --inductor +[\d.]+ ", errors, re.M) and re.search(r" inductor +57 ", errors)
+    assert re.search(r"^gems-dropout --fuse --inductor +[\d.]+ ", errors, re.M) and re.search(
+        r" inductor$", errors, re.M
+    )
+    assert "the job took 20 optimizer steps of the 91" in errors and errors.count("compiling a block") == 1
+
+
+def test_memory_is_given_for_one_step(run):
+    job = """
+for _ in range(20):
+    torch.dropout(torch.ones(2**20, device=DEVICE, requires_grad=True), 0.5, True).sum().backward()
+"""
+    assert "in a step, a process holds at least 1.0 MiB less" in run("--min-elements=0", "job.py", job=PRELUDE + job)[2]
+
+
+def test_lora_at_pefts_default_leads_to_its_flag(run):
+    job = """
+import peft
+base = torch.nn.Sequential(torch.nn.Linear(8, 8)).to(DEVICE)
+peft.get_peft_model(base, peft.LoraConfig(target_modules=["0"]))(torch.ones(8, device=DEVICE))
+"""
+    last = run("--fuse", "job.py", job=PRELUDE + job)[2].splitlines()[-1]
+    assert last.endswith("none had anything to drop. --even-at-zero fuses LoRA layers anyway.")
 
 
 OWN_KERNEL = """
@@ -345,7 +373,7 @@ torch.alpha_dropout(model(x), 0.5, True)
 
 def test_the_jobs_own_kernel_wins_and_the_summary_says_so(run):
     status, output, errors = run("--fuse", "--min-elements=0", "job.py", job=PRELUDE + OWN_KERNEL)
-    assert (status, output) == (0, "7.0 True\n") and ": 0 fused, 1 served" in errors
+    assert (status, output) == (0, "7.0 True\n") and ": 0 fused, 1 more ran" in errors
     assert "kernels of its own, which took over dropout, native_dropout." in errors
 
 

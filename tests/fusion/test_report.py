@@ -1,9 +1,8 @@
 """The report can be read: each thing that drops has a row, and each reason says where, what and what to do."""
 
-import ast
-import functools
+import collections
 import inspect
-from pathlib import Path
+import re
 
 import peft
 import pytest
@@ -14,7 +13,6 @@ from torch import nn
 
 import gems_dropout
 from fusing import seeded, sites
-from gems_dropout.fusion.reporting import advice
 from helpers import DEVICE, values
 from stochastic_depth import timms
 
@@ -44,12 +42,10 @@ def test_equal_layers_share_a_row_and_evaluation_is_counted_apart():
     model = gems_dropout.fuse(deep())
     model(INPUT)
     model.eval()(INPUT)
-    totals, header, fused, unfused, idle = lines(model)
-    assert totals == "32 dropout sites fused, 1 left to the backend, 0 to stock"
-    assert (
-        header == "module pattern fused unfused eval sites why not" and fused == "0.*.0 activation, dropout 32 0 32 32"
-    )
-    assert unfused.startswith("1 not fused 0 1 1 1 its child 0: no pattern fits") and "residual add" in unfused
+    totals, header, fused, unfused, reason, idle = lines(model)
+    assert totals == "32 of 33 dropout sites fused" and header == "module sites fused unfused eval pattern"
+    assert (fused, unfused) == ("0.*.0 32 32 0 32 activation, dropout", "1 1 0 1 1 not fused")
+    assert reason.endswith("a dropout that comes after an input of its block, and goes to the end of its block")
     assert idle == "32 sites dropped nothing, as at p = 0: 0.*.1" and len(sites(model)) == 65
 
 
@@ -57,7 +53,7 @@ def test_each_printed_name_works_in_exclude():
     def make():
         return nn.Sequential(nn.ModuleDict({"w[0]": mlp(), "w[1]": mlp(), "wa": mlp(0.0)}), nn.Dropout())
 
-    printed = [line.split(" 0 ")[0] for line in lines(gems_dropout.fuse(make()))[2:4]]
+    printed = [re.split(r" \d ", line)[0] for line in lines(gems_dropout.fuse(make()))[2:4]]
     assert printed == ["(the model)", "0.w[[]*]"]
     for name, count in [*zip(printed, (3, 2), strict=True), ("Sequential.0.w[1]", 1)]:
         report = gems_dropout.fusion_report(gems_dropout.fuse(make(), exclude=[name]))
@@ -99,7 +95,7 @@ def test_all_that_drops_has_a_row_with_its_line():
         "self.channels": "only plain dropout and stochastic depth are fused, and this is dropout1d",
         "F.alpha_dropout": "only plain dropout and stochastic depth are fused, and this is alpha_dropout",
         "F.scaled_dot_product_attention": "no attention kernel takes fp64",
-        "inplace=True": "it works in place. Set inplace=False",
+        "inplace=True": "it works in place; ",
         "1.0": "its p is not between 0 and 1",
     }.items():
         assert f"{line_of(Everything.forward, call)}: {obstacle}" in found["0"].reason
@@ -113,7 +109,7 @@ def test_a_parent_that_cannot_be_captured_is_named_where_it_could_have_joined_a_
 
     model = gems_dropout.fuse(Checks())
     model(INPUT)
-    assert "a module around it ran as it is written: Dynamo cannot capture it whole" in sites(model)["mlp"].reason
+    assert "A module around it ran as it is written: Dynamo cannot capture it whole" in sites(model)["mlp"].reason
     assert line_of(Checks.forward, "x.sum()") in sites(model)["mlp"].reason
 
 
@@ -135,10 +131,8 @@ def fused_llama(rate, layers):
     return model
 
 
-def test_the_totals_count_sdpas_sites_as_served_only_if_it_was():
-    totals = gems_dropout.fusion_report(fused_llama(0.1, layers=2)).totals
-    assert totals(is_served=True).endswith("0 served, 2 left to stock")
-    assert totals(is_served=True, is_sdpa_served=True).endswith("2 served, 0 left to stock")
+def test_sdpa_that_runs_as_it_is_written_is_led_to_its_switch():
+    assert "enable(attention=True)" in sites(fused_llama(0.1, layers=1))["layers.0.self_attn"].advice
 
 
 def test_attention_that_drops_nothing_is_idle_and_with_a_rate_is_left_to_stock():
@@ -198,15 +192,23 @@ def test_stats_print_as_a_table_without_rows_of_zeros(backend):
     assert isinstance(found, dict) and found["alpha_dropout"] == gems_dropout.OpStats()
 
 
-@functools.cache
-def _texts_in(file):
-    """Its strings, without the docstrings."""
-    nodes = [*ast.walk(ast.parse(file.read_text()))]
-    docstrings = {each.value for each in nodes if isinstance(each, ast.Expr)}
-    return [str(each.value) for each in nodes if isinstance(each, ast.Constant) and each not in docstrings]
+def test_a_reason_names_the_ops_around_a_dropout_and_advises_only_what_a_user_can_do():
+    model = gems_dropout.fuse(seeded(nn.Sequential, nn.ELU(), nn.Dropout(), nn.Tanh(), nn.Dropout(inplace=True)))
+    model(INPUT)
+    first, second = sites(model)[""].reason.split("; ")
+    assert first.endswith("comes after elu, and goes to tanh") and second.endswith("Set that child's inplace to False")
 
 
-@pytest.mark.parametrize("words", advice.BY_WORDS)
-def test_the_words_that_pick_an_advice_are_still_in_some_reason(words):
-    files = [each for each in Path(gems_dropout.__file__).parent.rglob("*.py") if each != Path(advice.__file__)]
-    assert any(words in text for file in files for text in _texts_in(file))
+def test_long_names_and_reasons_fit_120_columns_and_the_names_still_work_in_exclude():
+    def make():
+        model = Everything()
+        for name in ("attention", "a_layer_of_the_decoder", "the_language_model", "a_wrapper_for_adapters"):
+            model = nn.Sequential(collections.OrderedDict({name: model}))
+        return seeded(lambda: model).double()
+
+    model = gems_dropout.fuse(make())
+    model(INPUT.double())
+    printed = str(gems_dropout.fusion_report(model)).splitlines()
+    assert max(map(len, printed)) <= 120 and printed[2].startswith("*.")
+    (site,) = gems_dropout.fusion_report(gems_dropout.fuse(make(), exclude=printed[2].split()[:1]))
+    assert site.advice == "Take it out of exclude"

@@ -27,7 +27,7 @@ def test_the_example_learns_a_text_file_through_the_backend(tmp_path):
 @pytest.mark.native
 def test_the_losses_equal_stocks_to_the_last_bit():
     output = output_of(ROOT / "examples/compare_with_stock.py", "--steps=10", "--layers=2")
-    assert "Triton served 160 of 160 training calls" in output and "All 10 losses equal" in output
+    assert "160 of 160 training calls ran in Triton" in output and "All 10 losses equal" in output
 
 
 def test_fused_and_unfused_training_follow_one_curve(launches):

@@ -51,13 +51,13 @@ def outcome(prelude="", ending=""):
 
 def test_without_a_gpu_the_readme_runs_and_one_warning_says_why_nothing_is_served():
     (warning,), reasons, _ = outcome()
-    assert "nothing to serve, because there is no GPU" in warning and "none of its tensors is on a cuda" in reasons
+    assert "enable() does nothing, because there is no GPU" in warning and "none of its tensors is on a cuda" in reasons
 
 
 def test_without_triton_the_readme_runs_and_enable_fuse_and_check_say_so():
     ending = "from gems_dropout import cli; assert cli.main(['check']) == 0 and not gems_dropout.runtime.is_native()"
     (of_enable, of_fuse), reasons, lines = outcome(AS_ON_WINDOWS, ending)
-    assert "nothing to serve, because Triton cannot be imported" in of_enable
+    assert "enable() does nothing, because Triton cannot be imported" in of_enable
     assert "fuse() does nothing, because Triton" in of_fuse and "Triton cannot be imported" in reasons
     assert lines[-1].startswith("Replayer: none, because Triton") and torch.__version__ in "".join(lines)
 

@@ -19,7 +19,7 @@ class OpStats:
     output_bytes_not_saved: int = 0
 
 
-def _handed_back(op: OpStats) -> dict[str, int]:
+def _fallbacks(op: OpStats) -> dict[str, int]:
     return {reason: count for reason, count in op.stock_calls.items() if reason != NOTHING_TO_DRAW}
 
 
@@ -27,7 +27,7 @@ class Stats(dict[str, OpStats]):
     """It prints as a table of the ops that had something to draw."""
 
     @property
-    def served_calls(self) -> int:
+    def triton_calls(self) -> int:
         return sum(op.triton_calls for op in self.values())
 
     @property
@@ -36,16 +36,16 @@ class Stats(dict[str, OpStats]):
         return sum(op.stock_calls.get(NOTHING_TO_DRAW, 0) for op in self.values())
 
     @property
-    def handed_back_calls(self) -> int:
-        return sum(sum(_handed_back(op).values()) for op in self.values())
+    def fallback_calls(self) -> int:
+        return sum(sum(_fallbacks(op).values()) for op in self.values())
 
     def rows(self) -> str:
         rows = []
         for name, op in self.items():
-            handed_back = _handed_back(op)
-            if op.triton_calls or handed_back:
-                why = "; ".join(f"{reason} ({count})" for reason, count in handed_back.items())
-                rows.append((name, op.triton_calls, sum(handed_back.values()), op.bytes_not_saved / 2**20, why))
+            fallbacks = _fallbacks(op)
+            if op.triton_calls or fallbacks:
+                why = "; ".join(f"{reason} ({count})" for reason, count in fallbacks.items())
+                rows.append((name, op.triton_calls, sum(fallbacks.values()), op.bytes_not_saved / 2**20, why))
         lines = [table(("op", "Triton", "stock", "MiB not saved", "why stock"), rows)] if rows else []
         if rebuilt := sum(op.outputs_rebuilt for op in self.values()):
             saved = sum(op.output_bytes_not_saved for op in self.values()) / 2**20

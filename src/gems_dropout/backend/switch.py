@@ -123,7 +123,7 @@ def _prepare(request: _Request) -> Recorder | None:
     if not target.lack():
         _load(request)
     elif request.ops:
-        warn_of_lack("there is nothing to serve")
+        warn_of_lack("enable() does nothing")
         target.when_a_gpu_starts(_start_late)
     recorder = request.start_recording()
     if request.ops and not language.absence:

@@ -19,12 +19,14 @@ from gems_dropout.backend import switch
 from gems_dropout.backend.stats import reset_stats, stats
 from gems_dropout.commands.messages import Options, ProcessReport, say
 from gems_dropout.commands.summary import summary
-from gems_dropout.comparing.optimizers import JobComparison
-from gems_dropout.comparing.results import Comparison
+from gems_dropout.comparing.optimizers import NO_STEPS, JobComparison
+from gems_dropout.comparing.results import Comparison, Side
 from gems_dropout.comparing.rounds import Rounds
 from gems_dropout.fusion.automatic import AutomaticFusion
 from gems_dropout.fusion.settings import Settings
 from gems_dropout.recompute.scope import current_scope, recompute_outputs
+from gems_dropout.runtime.private import torch_private
+from gems_dropout.runtime.progress import is_first_rank
 from gems_dropout.runtime.targets import target
 from gems_dropout.stock import rivals
 from gems_dropout.stock.counters import counters
@@ -60,8 +62,15 @@ def _recomputing() -> _Recomputing | None:
     return None
 
 
+def _bytes_not_saved_in_a_step() -> int:
+    """The mean for a backward pass, which frees what was saved. A reentrant checkpoint has passes of its own."""
+    total = bytes_not_saved.value + sum(op.bytes_not_saved + op.output_bytes_not_saved for op in stats().values())
+    passes = total and torch_private.backward_passes()
+    return passes and total // passes
+
+
 def _announce(result: Comparison) -> None:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized() and torch.distributed.get_rank()):
+    if is_first_rank():
         say(f"gems-dropout: {result}." if result.stock_ms is None else f"\ngems-dropout: a step of this job\n{result}")
 
 
@@ -105,7 +114,8 @@ class _Process:
             self._fusion = AutomaticFusion(settings, options.exclude)
         recomputing = _recomputing() if options.recompute_outputs else None
         if options.compare:
-            rounds = Rounds(options.label, recomputing.suspended if recomputing else contextlib.nullcontext)
+            ours = Side(options.label, None if options.inductor else "--fuse " * (not options.fuse) + "--inductor")
+            rounds = Rounds(ours, recomputing.suspended if recomputing else contextlib.nullcontext)
             self._comparison = JobComparison(rounds, _announce)
 
     def _sign_in(self) -> None:
@@ -140,16 +150,29 @@ class _Process:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
+    @property
+    def _has_trained(self) -> bool:
+        return self._comparison is not None and self._comparison.steps_done > self._steps_before_fork
+
+    def _unfinished_comparison(self) -> str | None:
+        if not self._comparison:
+            return f"nothing was compared, because {self._lack}."
+        if self._steps_before_fork and not self._has_trained:  # The steps and their GPU are its parent's.
+            return f"{NO_STEPS}."
+        try:
+            return self._comparison.so_far()
+        except torch.AcceleratorError:
+            return "nothing was compared, because the job's GPU failed."
+
     def _gathered(self) -> ProcessReport:
-        fusion, comparison = self._fusion, self._comparison
-        unfinished = comparison.why_unfinished() if comparison else f"nothing was compared, because {self._lack}"
+        fusion, unfinished = self._fusion, self._unfinished_comparison()
         return ProcessReport(
             ops=stats(),
             sites=fusion.sites() if fusion else [],
-            fused_bytes_not_saved=bytes_not_saved.value,
+            bytes_not_saved=_bytes_not_saved_in_a_step(),
             unmatched=fusion.unmatched if fusion else {},
             has_compared=unfinished is None,
-            why_not_compared=unfinished,
+            unfinished_comparison=unfinished,
             is_interpreted=not target.has_stock,
             lack=self._lack,
             ceded=sorted(rivals.ceded & counters.keys()),
@@ -158,8 +181,7 @@ class _Process:
     def _hand_in(self, report: ProcessReport, file: Path) -> None:
         """A DataLoader starts new workers in every epoch, so one that has nothing to tell leaves nothing."""
         is_a_worker = multiprocessing.parent_process() is not None
-        has_trained = self._comparison is not None and self._comparison.steps_done > self._steps_before_fork
-        if report.has_calls or has_trained or ((report.sites or report.ceded) and not is_a_worker):
+        if report.has_calls or self._has_trained or ((report.sites or report.ceded) and not is_a_worker):
             return report.write(file)
         if not is_a_worker:
             report.write(file.with_name("idle.json"))

@@ -53,10 +53,10 @@ class Options:
 class ProcessReport:
     ops: Stats
     sites: list[Site]
-    fused_bytes_not_saved: int
+    bytes_not_saved: int  # in one step
     unmatched: dict[str, str | None]  # what `--exclude` names in none of its models, with the nearest name
     has_compared: bool  # It has then printed the outcome.
-    why_not_compared: str | None
+    unfinished_comparison: str | None  # what its steps have shown, or why they show nothing
     is_interpreted: bool
     lack: str | None  # why nothing could be served
     ceded: list[str]  # the ops that were left to the job's own kernels

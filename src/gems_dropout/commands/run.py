@@ -15,6 +15,7 @@ import filelock
 from gems_dropout.commands.messages import Options, ProcessReport, say
 from gems_dropout.commands.signals import Relay, end_like
 from gems_dropout.commands.summary import summary
+from gems_dropout.comparing.rounds import LEAST_STEPS, STEPS
 
 STARTUP = Path(__file__).with_name("startup")
 WATCHDOG = Path(__file__).with_name("watchdog.py")
@@ -66,6 +67,8 @@ def run(command: list[str], options: Options) -> int:
         folder = STARTUP.parents[1]
         say(f"gems-dropout: PYTHONPATH cannot hold the {os.pathsep!r} in {folder}. Install the package elsewhere.")
         return CANNOT_EXECUTE
+    if options.compare:
+        say(f"gems-dropout: comparing with stock takes {STEPS} steps, and {LEAST_STEPS} give a rough figure.")
     temporary = tempfile.TemporaryDirectory(prefix="gems-dropout-", ignore_cleanup_errors=True)
     with Relay().listening() as relay, temporary as reports_folder:
         options = dataclasses.replace(options, reports=reports_folder)

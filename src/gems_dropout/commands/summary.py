@@ -6,21 +6,24 @@ from gems_dropout.backend.stats import Stats, summed
 from gems_dropout.commands.messages import Options, ProcessReport
 from gems_dropout.comparing.optimizers import NO_STEPS
 from gems_dropout.fusion.excluding import no_match
+from gems_dropout.fusion.records import Route
 from gems_dropout.fusion.reporting.report import Report
 from gems_dropout.fusion.reporting.sites import merged
-from gems_dropout.runtime.wording import counted
-from gems_dropout.stock.table import SDPA
+from gems_dropout.runtime.wording import counted, wrapped
 
 
-def _why_nothing_was_served(reports: Sequence[ProcessReport], options: Options, lost: int) -> str:
-    if any(report.ops.handed_back_calls for report in reports):
-        return "each went to stock, for the reasons in the table"
+def _why_nothing_ran(reports: Sequence[ProcessReport], options: Options, lost: int) -> str:
+    idle = [site for report in reports for site in report.sites if site.route == Route.IDLE]
+    if any(report.ops.fallback_calls for report in reports):
+        return "each fell back to stock, for the reasons in the table"
+    if advice := next(filter(None, [site.advice for site in idle]), None):
+        return f"none had anything to drop. {advice}"
     if any(report.ops.idle_calls for report in reports):
         return "none had anything to drop, as in eval or at p = 0"
     if lacks := sorted({report.lack for report in reports if report.lack}):
-        return f"there was nothing to serve, because {'; '.join(lacks)}"
+        return "; ".join(lacks)
     if any(report.ceded for report in reports):
-        return "no dropout call reached the ops that were left to us"
+        return "no dropout call reached an op that the job's own kernels had not taken over"
     if lost:
         return "the processes that reported made none"
     if not reports:
@@ -34,33 +37,40 @@ def _why_nothing_was_served(reports: Sequence[ProcessReport], options: Options, 
 def _totals(calling: Sequence[ProcessReport], ops: Stats, sites: Report) -> list[str]:
     where = ", in Triton's interpreter" * any(report.is_interpreted for report in calling)
     fused, evaluated = sum(site.fused_calls for site in sites), sum(site.eval_calls for site in sites if site.pattern)
-    by_backend = sum(op.bytes_not_saved + op.output_bytes_not_saved for op in ops.values())
-    saved = (by_backend + sum(report.fused_bytes_not_saved for report in calling)) / 2**20
-    calls = f"{f'{fused:,} fused, ' * bool(sites)}{ops.served_calls:,} served, {ops.handed_back_calls:,} left to stock"
+    in_triton = f"{fused:,} fused, {ops.triton_calls:,} more" if sites else f"{ops.triton_calls:,}"
+    calls = f"{in_triton} ran in Triton, {ops.fallback_calls:,} fell back to stock"
+    saved = max(report.bytes_not_saved for report in calling) / 2**20
     idle = [f"{counted(evaluated, 'call')} of fused modules in eval"] * bool(evaluated)
     idle += [f"{counted(ops.idle_calls, 'dropout call')} in eval or at p = 0"] * bool(ops.idle_calls)
-    of_sites = sites.totals(is_served=ops.served_calls > 0, is_sdpa_served=ops[SDPA].triton_calls > 0)
     return [
-        *[f"gems-dropout: {of_sites}"] * bool(sites),
-        f"gems-dropout: training calls of {counted(len(calling), 'process')}{where}: {calls}",
-        f"gems-dropout: over all steps they spared at least {saved:,.1f} MiB that stock saves for backward",
-        *[f"gems-dropout: counted apart, since they drop nothing: {' and '.join(idle)}"] * bool(idle),
+        *[sites.totals()] * bool(sites),
+        f"training calls of {counted(len(calling), 'process')}{where}: {calls}",
+        *[f"in a step, a process holds at least {saved:,.1f} MiB less for backward than with stock"] * bool(saved),
+        *[f"counted apart, since they drop nothing: {' and '.join(idle)}"] * bool(idle),
     ]
+
+
+def _said(lines: Sequence[str]) -> list[str]:
+    """A table may follow a line."""
+    parts = [line.partition("\n") for line in lines]
+    return [wrapped(f"gems-dropout: {first}") + "".join(rest) for first, *rest in parts]
 
 
 def _unmatched(reports: Sequence[ProcessReport], options: Options) -> list[str]:
     fusing = [report for report in reports if not report.lack]
     names = [name for name in options.exclude if fusing and all(name in report.unmatched for report in fusing)]
     nearest = [next(filter(None, [report.unmatched[name] for report in fusing]), None) for name in names]
-    return [f"gems-dropout: --exclude has {no_match(*pair)}" for pair in zip(names, nearest, strict=True)]
+    return [f"--exclude has {no_match(*pair)}" for pair in zip(names, nearest, strict=True)]
 
 
 def _comparison(reports: Sequence[ProcessReport], options: Options) -> list[str]:
     if not options.compare or any(report.has_compared for report in reports):
         return []
     # A launcher's process takes no steps, and says less than its ranks.
-    reasons = sorted(filter(None, [report.why_not_compared for report in reports]), key=lambda each: each == NO_STEPS)
-    return [f"gems-dropout: {reasons[0] if reasons else 'nothing was compared, because no process reported'}."]
+    reasons = sorted(
+        filter(None, [report.unfinished_comparison for report in reports]), key=lambda each: each == f"{NO_STEPS}."
+    )
+    return reasons[:1] or ["nothing was compared, because no process reported."]
 
 
 def summary(reports: Sequence[ProcessReport], options: Options, *, lost: int = 0) -> str:
@@ -70,12 +80,12 @@ def summary(reports: Sequence[ProcessReport], options: Options, *, lost: int = 0
         summed(report.ops for report in calling),
         Report(merged(site for each in reports for site in each.sites)),
     )
-    lines = _totals(calling, ops, sites) if calling else []
-    lines += [f"\n{rows}" for rows in (sites.rows(), ops.rows()) if rows]
-    if not ops.served_calls and not any(site.fused_calls for site in sites):
-        lines.append(f"gems-dropout: no call was served: {_why_nothing_was_served(reports, options, lost)}.")
+    tables, notes = [f"\n{rows}" for rows in (sites.rows(), ops.rows()) if rows], []
+    if not ops.triton_calls and not any(site.fused_calls for site in sites):
+        notes.append(f"no dropout ran in Triton: {_why_nothing_ran(reports, options, lost)}.")
     if ceded := sorted({name for report in reports for name in report.ceded}):
-        lines.append(f"gems-dropout: the job registered kernels of its own, which took over {', '.join(ceded)}.")
+        notes.append(f"the job registered kernels of its own, which took over {', '.join(ceded)}.")
     if lost:
-        lines.append(f"gems-dropout: the counts of {counted(lost, 'process')} that did not exit normally are missing.")
-    return "\n".join([*lines, *_unmatched(reports, options), *_comparison(reports, options)])
+        notes.append(f"the counts of {counted(lost, 'process')} that did not exit normally are missing.")
+    notes += [*_unmatched(reports, options), *_comparison(reports, options)]
+    return "\n".join([*_said(_totals(calling, ops, sites) if calling else []), *tables, *_said(notes)])

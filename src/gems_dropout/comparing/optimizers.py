@@ -1,5 +1,6 @@
 """Compares inside a job that knows nothing of it, going by the job's optimizers."""
 
+import dataclasses
 import sys
 import traceback
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gems_dropout.comparing.meters import Meter
 from gems_dropout.comparing.results import COMPILED, Comparison
-from gems_dropout.comparing.rounds import STEPS, Rounds
+from gems_dropout.comparing.rounds import LEAST_STEPS, STEPS, Rounds
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.wording import counted
 
@@ -59,13 +60,20 @@ class JobComparison:
     def _end(self, result: Comparison) -> None:
         self._rounds.close()
         self._is_over = True
+        if result.is_slower:
+            self._rounds.switch_to_stock()
+            result = dataclasses.replace(
+                result, verdict=f"{result.verdict} Since it is slower, the job goes on with stock."
+            )
         self._announce(result)
 
-    def why_unfinished(self) -> str | None:
+    def so_far(self) -> str | None:
+        """For a job that has ended: what its steps show, or why they show nothing. None if that was announced."""
         if self._is_over:
             return None
-        if self._has_compiled_step:
-            return COMPILED
-        if not (done := self.steps_done):
-            return NO_STEPS
-        return f"the job was too short to compare: it took {counted(done, 'optimizer step')}, and {STEPS} are needed"
+        if self._has_compiled_step or not self.steps_done:
+            return f"{COMPILED if self._has_compiled_step else NO_STEPS}."
+        took = f"the job took {counted(self.steps_done, 'optimizer step')}"
+        if self.steps_done < LEAST_STEPS:
+            return f"nothing was compared, because {took}, and a first figure needs {LEAST_STEPS}."
+        return f"a step of this job, roughly, since {took} of the {STEPS} that comparing needs\n{self._rounds.result()}"

@@ -7,13 +7,26 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gems_dropout.comparing.meters import Reading
-from gems_dropout.runtime.wording import table
+from gems_dropout.runtime.wording import table, wrapped
 
 LEAST_CHANGE = 0.01  # that a verdict names
 LEAST_PAIRS = 5
-STANDARD_ERRORS = 2.8  # Student's t for 95% with the least pairs
+STANDARD_ERRORS = {2: 12.7, 3: 4.3, 4: 3.2, LEAST_PAIRS: 2.8}  # Student's t for 95%, by the number of pairs
+MAX_LEAD = 0.1  # of a step's time, by which a host that the GPU waits for gets ahead of it
 
 COMPILED = "nothing was compared, because the steps run under torch.compile, which would compile anew at each switch"
+
+
+class Side(NamedTuple):
+    """Ours."""
+
+    label: str
+    inductor: str | None = None  # how the user would ask for that, unless it is on
+
+    @property
+    def remedies(self) -> list[str]:
+        """For a step that waits for the host."""
+        return ["a larger batch", *filter(None, [self.inductor])]
 
 
 class Pair(NamedTuple):
@@ -34,13 +47,15 @@ class Comparison:
     stock_peak_bytes: int | None = None
     ours_peak_bytes: int | None = None
     noise: float | None = None  # how far the ratio of the times may be off, as a share
+    is_slower: bool = False  # beyond the noise
 
     def __str__(self) -> str:
         if self.stock_ms is None or self.ours_ms is None:
             return self.verdict
         peaks = [each / 2**20 if each else "-" for each in (self.stock_peak_bytes, self.ours_peak_bytes)]
         rows: list = [("stock", self.stock_ms, peaks[0]), (self.label, self.ours_ms, peaks[1])]
-        return f"{table(('', 'step, ms', 'peak, MiB'), rows)}\nnoise: {self.noise:.1%} of a step\n{self.verdict}"
+        noise = "not known from so few steps" if self.noise == math.inf else f"{self.noise:.1%} of a step"
+        return f"{table(('', 'step, ms', 'peak, MiB'), rows)}\nnoise: {noise}\n{wrapped(self.verdict, indent=0)}"
 
     __repr__ = __str__
 
@@ -49,6 +64,18 @@ class _Estimate(NamedTuple):
     stock: float
     ours: float
     noise: float
+
+    @property
+    def is_clear(self) -> bool:
+        return abs(math.log(self.ours / self.stock)) > max(self.noise, LEAST_CHANGE)
+
+    def change(self, of: str) -> str:
+        ratio = self.ours / self.stock
+        if abs(math.log(ratio)) <= LEAST_CHANGE:
+            return f"the same {of}"
+        return f"{abs(1 - ratio):.0%} {'less' if ratio < 1 else 'more'} {of}" + " (within the noise)" * (
+            not self.is_clear
+        )
 
 
 def _slope(pairs: Sequence[Pair], value: Callable[[Reading], float]) -> float:
@@ -68,25 +95,23 @@ def _estimate(pairs: Sequence[Pair], value: Callable[[Reading], float]) -> _Esti
         return statistics.median(math.log(value(each) / by**slope) for each, by in zip(steps, scales, strict=True))
 
     stock, gaps = [level(each.stock) for each in pairs], [level(each.ours) - level(each.stock) for each in pairs]
-    typical, noise = math.exp(statistics.fmean(stock)), STANDARD_ERRORS * statistics.stdev(gaps) / math.sqrt(len(gaps))
+    typical, errors = math.exp(statistics.fmean(stock)), STANDARD_ERRORS.get(min(len(gaps), LEAST_PAIRS))
+    noise = errors * statistics.stdev(gaps) / math.sqrt(len(gaps)) if errors else math.inf
     return _Estimate(typical, typical * math.exp(statistics.fmean(gaps)), noise)
 
 
-def _change(found: _Estimate | None, of: str) -> str | None:
-    if found is None or abs(math.log(ratio := found.ours / found.stock)) <= max(found.noise, LEAST_CHANGE):
-        return None
-    return f"{abs(1 - ratio):.0%} {'less' if ratio < 1 else 'more'} {of}"
+def _waits_for_the_host(steps: Sequence[Reading]) -> bool:
+    leads = [each.lead_ms / each.milliseconds for each in steps if each.lead_ms is not None]
+    return bool(leads) and statistics.median(leads) < MAX_LEAD
 
 
-def _verdict(time: str | None, memory: str | None) -> str:
-    if not (time or memory):
-        return "No gain that we can measure."
-    return f"A step takes {' and '.join(filter(None, [time, memory]))}" + (
-        " than stock's." if time else " than stock's, in the same time as far as we can measure."
-    )
+def _verdict(time: _Estimate, memory: _Estimate | None, ours: Sequence[Reading], remedies: Sequence[str]) -> str:
+    changes = " and ".join([time.change("time"), *([memory.change("memory")] if memory else [])])
+    host = f" It waits for the CPU, which hides what the GPU gains. Try {' or '.join(remedies)}."
+    return f"Against stock, a step takes {changes}." + host * _waits_for_the_host(ours)
 
 
-def estimate(pairs: Sequence[Pair], label: str) -> Comparison:
+def estimate(pairs: Sequence[Pair], ours: Side) -> Comparison:
     """If some steps held an evaluation and others did not, only the commoner kind counts. None that compiled does."""
     usual = statistics.mode(each.has_evaluated for pair in pairs for side in pair for each in side)
 
@@ -95,15 +120,16 @@ def estimate(pairs: Sequence[Pair], label: str) -> Comparison:
 
     kept = [Pair(*[[*filter(counts, side)] for side in pair]) for pair in pairs]
     kept = [pair for pair in kept if all(pair)]
-    pairs = kept if len(kept) >= LEAST_PAIRS else pairs
+    pairs = kept if len(kept) >= min(LEAST_PAIRS, len(pairs) / 2) else pairs
     time = _estimate(pairs, lambda each: each.milliseconds)
     memory = _estimate(pairs, lambda each: each.peak_bytes) if pairs[0].stock[0].peak_bytes else None
     return Comparison(
-        verdict=_verdict(_change(time, "time"), _change(memory, "memory")),
-        label=label,
+        verdict=_verdict(time, memory, [each for pair in pairs for each in pair.ours], ours.remedies),
+        label=ours.label,
         stock_ms=time.stock,
         ours_ms=time.ours,
         stock_peak_bytes=round(memory.stock) if memory else None,
         ours_peak_bytes=round(memory.ours) if memory else None,
         noise=time.noise,
+        is_slower=time.is_clear and time.ours > time.stock,
     )

@@ -1,23 +1,24 @@
 """Takes turns between stock and us. The step's number alone decides, so that all ranks switch together."""
 
 import contextlib
-import itertools
 import random
 from collections.abc import Callable
 
 from gems_dropout.backend.switch import switched_off
 from gems_dropout.comparing.meters import Meter, Step
-from gems_dropout.comparing.results import Comparison, Pair, estimate
+from gems_dropout.comparing.results import Comparison, Pair, Side, estimate
 from gems_dropout.fusion.pausing import fusion_paused
+from gems_dropout.tiling.strides import cdiv
 
 OURS, STOCK = False, True
-WARM_UP = [OURS] * 8 + [STOCK] * 3  # Ours compile kernels, and look twice at what they save.
-PAIRS, ROUND_STEPS = 10, 4
+WARM_UP = [OURS, OURS, STOCK]
+PAIRS, ROUND_STEPS = 11, 4
 
 # In an order that no pattern in the job's own steps can follow.
-_ORDERS = random.Random(0).sample([(OURS, STOCK), (STOCK, OURS)] * (PAIRS // 2), PAIRS)
+_ORDERS = random.Random(0).sample([(OURS, STOCK), (STOCK, OURS)] * cdiv(PAIRS, 2), PAIRS)
 _IS_STOCK = [*WARM_UP, *[each for order in _ORDERS for each in order for _ in range(ROUND_STEPS)]]
 STEPS = len(_IS_STOCK)
+LEAST_STEPS = len(WARM_UP) + ROUND_STEPS + 2  # that give a time for each side
 
 Suspend = Callable[[], contextlib.AbstractContextManager]
 
@@ -25,8 +26,8 @@ Suspend = Callable[[], contextlib.AbstractContextManager]
 class Rounds:
     """It is made before the first step, with ours switched on, and leaves them on."""
 
-    def __init__(self, label: str, suspend_more: Suspend = contextlib.nullcontext) -> None:
-        self._label, self._suspend_more = label, suspend_more
+    def __init__(self, ours: Side, suspend_more: Suspend = contextlib.nullcontext) -> None:
+        self._ours, self._suspend_more = ours, suspend_more
         self._stock = contextlib.ExitStack()
         self._meter: Meter | None = None
         self._steps: list[Step] = []  # after the warm-up
@@ -50,8 +51,8 @@ class Rounds:
             return self.close()
         if _IS_STOCK[self.steps_done] != was_stock:
             self._stock.close()
-            for block in () if was_stock else (switched_off, fusion_paused, self._suspend_more):
-                self._stock.enter_context(block())
+            if not was_stock:
+                self.switch_to_stock()
         if not self.is_warming_up:
             self._meter = self._meter or meter()
             self._meter.begin_step()
@@ -61,9 +62,15 @@ class Rounds:
         if self._meter:
             self._meter.close()
 
+    def switch_to_stock(self) -> None:
+        for block in (switched_off, fusion_paused, self._suspend_more):
+            self._stock.enter_context(block())
+
     def result(self) -> Comparison:
-        """A round's first step pays for the switch, and is left out."""
-        starts = range(0, len(self._steps), ROUND_STEPS)
-        rounds = iter([[step.reading() for step in self._steps[at + 1 : at + ROUND_STEPS]] for at in starts])
-        pairs = [dict(zip(order, itertools.islice(rounds, 2), strict=True)) for order in _ORDERS]
-        return estimate([Pair(stock=each[STOCK], ours=each[OURS]) for each in pairs], self._label)
+        """Of at least `LEAST_STEPS` steps. A round's first pays for the switch, and is left out."""
+        assert self._meter
+        readings = self._meter.readings(self._steps)
+        rounds = [readings[at + 1 : at + ROUND_STEPS] for at in range(0, len(readings), ROUND_STEPS)]
+        both = zip(_ORDERS, rounds[::2], rounds[1::2], strict=False)
+        pairs = [Pair(first, second) if order[0] == STOCK else Pair(second, first) for order, first, second in both]
+        return estimate([*filter(all, pairs)], self._ours)

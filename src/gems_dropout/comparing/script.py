@@ -10,7 +10,7 @@ from tqdm.auto import trange
 
 from gems_dropout.backend.switch import all_registered_keys, use_gems
 from gems_dropout.comparing.meters import Meter
-from gems_dropout.comparing.results import COMPILED, Comparison
+from gems_dropout.comparing.results import COMPILED, Comparison, Side
 from gems_dropout.comparing.rounds import STEPS, Rounds
 from gems_dropout.fusion.installing import check_model, fuse, fusion_set_aside
 from gems_dropout.fusion.marks import mark_of
@@ -30,6 +30,11 @@ def _ours(model: torch.nn.Module, settings: dict[str, Any]) -> Iterator[None]:
         yield
 
 
+def _side_of(model: torch.nn.Module) -> Side:
+    has_inductor = any(mark.record.settings.inductor for mark in map(mark_of, model.modules()) if mark)
+    return Side("gems_dropout", None if has_inductor else "inductor=True")
+
+
 def compare(model: torch.nn.Module, step: Callable[[], object], **fuse_settings: Any) -> Comparison:
     """Time `step()`, one training step of the model, with stock and with `fuse` and the backend, in turns.
 
@@ -44,7 +49,7 @@ def compare(model: torch.nn.Module, step: Callable[[], object], **fuse_settings:
     if any(map(torch_private.is_compiled, model.modules())):
         return Comparison(COMPILED)
     graphs, meter = torch_private.graphs_compiled(), functools.partial(Meter, [*model.parameters()])
-    with _ours(model, fuse_settings), contextlib.closing(Rounds("gems_dropout")) as rounds:
+    with _ours(model, fuse_settings), contextlib.closing(Rounds(_side_of(model))) as rounds:
         for _ in trange(STEPS, desc="comparing", leave=False):
             step()
             if torch_private.graphs_compiled() > graphs and torch_private.is_any_captured(model.parameters()):

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 
 from gems_dropout.fusion import excluding
+from gems_dropout.fusion.advice import Advice, Obstacle
 from gems_dropout.fusion.capture.cache import Cache
 from gems_dropout.fusion.capture.choosing import Survey, expected_droppings, survey
 from gems_dropout.fusion.entries import MARK, can_have_entry, forward_of, give_entry
@@ -20,7 +21,7 @@ from gems_dropout.runtime.targets import warn_of_lack
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-NOT_FUSED = "fuse() has not been called on it"
+NOT_FUSED = Obstacle.of("fuse() has not been called on it", Advice.FUSE)
 CHILD_EXCLUDED = "it holds a module that is excluded"
 BY_BLOCKS = "its blocks are captured one by one, and it runs as it is written"
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from gems_dropout.fusion.advice import Advice, Obstacle
 from gems_dropout.fusion.capture import peft_lora
 from gems_dropout.fusion.capture.cache import Alike, Cache, has_served_tensor
 from gems_dropout.fusion.capture.graphs import Call, CapturedGraph
@@ -123,8 +124,10 @@ class Mark:
             children = ((name, each) for name, each in module.named_modules() if name and is_watched(each))
             name, child = next(children, ("", None))
             self._watched = (lambda: None) if child is None else weakref.ref(child), name
+        if name and torch_private.is_compiled(self._watched[0]()):
+            return f"its child {name} is compiled"
         if name:
-            return f"its child {name} is hooked or compiled"
+            return Obstacle.of(f"its child {name} is hooked", Advice.UNHOOK)
         settings = self.record.settings
         self._alike = alike = self._cache.alike(module, settings)
         reason = alike.refusal_of(call, self)

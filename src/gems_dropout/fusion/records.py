@@ -5,19 +5,18 @@ import enum
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from gems_dropout.fusion.advice import Advice, Obstacle
 from gems_dropout.fusion.settings import DEFAULTS, Settings
 from gems_dropout.runtime.declining import Declined
 
 GRAPHS_FILE = "<gems_dropout's graph>"  # in a traceback
-EXCLUDED = "it is excluded"
-NO_PATTERN = "no pattern fits what comes before and after it"
-INSIDE_ATTENTION = "it drops inside attention's own kernel, such as SDPA's"
+EXCLUDED = Obstacle.of("it is excluded", Advice.INCLUDE)
 NOT_DROPPING = "nothing was dropped, as at p = 0"
 
 
 class Route(str, enum.Enum):
     FUSED = "fused"
-    BACKEND = "backend"  # It is not fused, and is served if the backend is on.
+    BACKEND = "backend"  # It is not fused, and runs in Triton if the backend is on.
     STOCK = "stock"  # It is out of the backend's reach too.
     IDLE = "idle"  # It drops nothing.
     PENDING = "pending"  # It has not trained yet.
@@ -30,10 +29,15 @@ class Dropping(NamedTuple):
     route: Route
     pattern: str | None = None
     obstacle: str | None = None
+    advice: Advice | None = None  # for when its module runs its own code
 
 
 # What one module within a graph has dropped, given the fused calls that declined in that run.
 Outline = Callable[[Mapping[Any, Declined]], tuple[Dropping, ...]]
+
+
+class NoPattern(Obstacle):
+    """A module around the dropout's might have made one, had it been captured."""
 
 
 class Shortfall(Declined):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gems_dropout.runtime import language
+from gems_dropout.runtime import language, progress
 from gems_dropout.runtime.compiling import compile_kernel, driver_parameters
 from gems_dropout.runtime.language import CompiledKernel
 from gems_dropout.runtime.locks import fork_safe_lock
@@ -181,7 +181,7 @@ class Gpu:
         variant, values, patches = driver_parameters(launch)
         kernel = self.kernels.get((device, variant))
         if kernel is None:
-            with torch.cuda.device(device):
+            with progress.preparing("kernel"), torch.cuda.device(device):
                 compiled = compile_kernel(launch)
                 handle = triton_private.load(compiled, len(values))
             packing = struct.Struct("".join("d" if isinstance(value, float) else "Q" for value in values))

@@ -11,6 +11,7 @@ from gems_dropout.ops.fused.description import BackwardCall, Drop, ForwardCall, 
 from gems_dropout.ops.fused.planning import MaskSource, plan_fused
 from gems_dropout.rng.mask import Mask, State
 from gems_dropout.rng.stock_stream import StockPattern, draw_fused
+from gems_dropout.runtime.checkpoints import in_checkpoint
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.floats import FLOAT_TYPES
 from gems_dropout.runtime.plan import Counter, Draft, Draw, Plan, TensorSpec
@@ -72,7 +73,7 @@ def on_stocks_mask(
         call, dropped, source, spares_dropped = operands(*specs).as_call(draft.device)  # type: ignore[attr-defined]
         # Both passes of a reentrant checkpoint have to round alike.
         plan = plan_fused(op, draft, call, (source or _StocksDraw)(dropped, p), always_alike=True)
-        has_mask = plan.derivative and p and source is None
+        has_mask = plan.derivative and p and source is None and not in_checkpoint()  # There stock saves none either.
         spared = dropped.numel * (1 + spares_dropped * dropped.dtype.itemsize)
         return plan._replace(tallies=((bytes_not_saved, spared),)) if has_mask else plan
 

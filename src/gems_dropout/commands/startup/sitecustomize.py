@@ -55,7 +55,7 @@ class _Waiter:
             if has_package:
                 importlib.import_module(PACKAGE + ".commands.job").join()
         except Exception as error:
-            sys.stderr.write("gems-dropout: process " + str(os.getpid()) + " is not served: " + repr(error) + "\n")
+            sys.stderr.write("gems-dropout: process " + str(os.getpid()) + " runs without us: " + repr(error) + "\n")
 
 
 def _run_the_hidden_sitecustomize() -> None:

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 
 import torch
 
+from gems_dropout.fusion.advice import Advice, Obstacle
 from gems_dropout.fusion.capture.graphs import Call, CapturedGraph
 from gems_dropout.fusion.capture.turns import capturing
 from gems_dropout.fusion.settings import Settings
@@ -17,6 +18,8 @@ MAX_REFUSALS = 3  # of modules that are built alike
 # Layers that differ in a number, as in their place in a KV cache, get a graph each while that costs little in all.
 MAX_ODD_LAYERS, MAX_INSTRUCTIONS_FOR_ALL_LAYERS = 2, 20_000
 MAX_INSTRUCTIONS_FOR_A_MODEL, INSTRUCTIONS_FOR_A_REFUSAL = 100_000, 1_000
+
+_FOR_A_KV_CACHE = Obstacle.of("each layer would need a graph of its own for the KV cache", Advice.NO_CACHE)
 
 
 @dataclasses.dataclass
@@ -43,6 +46,12 @@ def _circumstances(call: Call, mark: object) -> tuple:
     return id(mark), tuple(kinds), torch.is_grad_enabled(), torch.is_autocast_enabled(target.device_type)
 
 
+def _has_kv_cache(call: Call) -> bool:
+    """One of transformers'."""
+    kinds = [kind for each in (*call.arguments, *call.keywords.values()) for kind in type(each).__mro__]
+    return any((kind.__module__, kind.__name__) == ("transformers.cache_utils", "Cache") for kind in kinds)
+
+
 def has_served_tensor(call: Call) -> bool:
     values = itertools.chain(call.arguments, call.keywords.values(), call.arguments[0].parameters())
     return any(isinstance(each, torch.Tensor) and target.serves(each) for each in values)
@@ -64,14 +73,14 @@ class Cache:
         shapes = [each.shape for each in module.parameters() if not torch.nn.parameter.is_lazy(each)]
         return self._alike.setdefault((settings, *classes, *shapes), Alike())
 
-    def _why_not(self, alike: Alike, mark: int, owner: tuple[str, str]) -> str | None:
+    def _why_not(self, call: Call, alike: Alike, mark: int, owner: tuple[str, str]) -> str | None:
         if self._instructions > MAX_INSTRUCTIONS_FOR_A_MODEL:
             return "the model has reached its bound on capturing"
         if alike.captures[mark] >= MAX_GRAPHS_FOR_A_MODULE:
             return f"what it reads keeps changing, and it has had {MAX_GRAPHS_FOR_A_MODULE} graphs"
         is_one_more = mark not in alike.captures and len(alike.captures) >= MAX_ODD_LAYERS
         if is_one_more and self.population[owner] * alike.graphs[0].cost > MAX_INSTRUCTIONS_FOR_ALL_LAYERS:
-            return "each layer would need a graph of its own, as with a KV cache"
+            return _FOR_A_KV_CACHE if _has_kv_cache(call) else "each layer would need a graph of its own"
         return None
 
     def capture(
@@ -82,7 +91,7 @@ class Cache:
         with capturing():
             if found := alike.graph_for(call._asdict()):  # by another thread
                 return found
-            if reason := self._why_not(alike, id(mark), owner):
+            if reason := self._why_not(call, alike, id(mark), owner):
                 alike.why_closed = reason
                 return reason
             alike.history = alike.history or tracing.dynamo_private.new_history()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gems_dropout.fusion.advice import Advice
 from gems_dropout.fusion.entries import MARK, forward_of, owner_of_forward
 from gems_dropout.fusion.records import Dropping, Route
 from gems_dropout.runtime.private.torch_private import CHILDREN, PARAMETERS
@@ -70,7 +71,10 @@ def _own_children(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[s
 def _dropping_of_child(name: str, child: Any) -> Dropping:
     rate = vars(child).get("p", vars(child).get("drop_prob"))
     route = Route.BACKEND if isinstance(child, _TORCHS_DROPOUTS) else Route.STOCK
-    return Dropping(f"its child {name}", Route.IDLE if isinstance(rate, int | float) and rate == 0 else route)
+    advice = Advice.EVEN_AT_ZERO if name.partition(".")[0] == "lora_dropout" else None
+    return Dropping(
+        f"its child {name}", Route.IDLE if isinstance(rate, int | float) and rate == 0 else route, advice=advice
+    )
 
 
 def expected_droppings(module: torch.nn.Module) -> tuple[Dropping, ...]:
@@ -89,11 +93,12 @@ def expected_droppings(module: torch.nn.Module) -> tuple[Dropping, ...]:
         return ()
     rates = [value for name, value in vars(module).items() if _DROPS.search(name) and type(value) is float]
     if holders := [name for name in names if any(child.startswith(f"{name}.") for child in children)]:
-        return (Dropping(f"its child {holders[0]}", Route.IDLE),)  # as peft's holds an Identity
+        advice = Advice.EVEN_AT_ZERO if holders[0] == "lora_dropout" else None  # peft's then holds an Identity.
+        return (Dropping(f"its child {holders[0]}", Route.IDLE, advice=advice),)
     if rates and not any(rates):
         return (Dropping("its forward", Route.IDLE),)
     if any(map(_ATTENDS.search, names)):
-        return (Dropping("its attention", Route.STOCK),)
+        return (Dropping("its attention", Route.STOCK, advice=Advice.ATTENTION),)
     return (Dropping("its forward", Route.BACKEND),)
 
 

@@ -21,6 +21,7 @@ from gems_dropout.fusion.matching.subgraphs import Program, program_of, subgraph
 from gems_dropout.fusion.matching.switches import SWITCHES, undone
 from gems_dropout.fusion.patterns.compiled import patterns_ahead_of_inductor
 from gems_dropout.fusion.settings import Settings
+from gems_dropout.runtime import progress
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.private import dynamo_private, inductor_private
 from gems_dropout.runtime.replayers.native import loading
@@ -125,6 +126,7 @@ def compiled_program(captured: GraphModule, inputs: list, settings: Settings, ou
     loading.is_native()
     note_effects(captured.graph)
     _check(captured.graph)
+    progress.say("compiling a block with Inductor, which takes some seconds unless it is cached")
     try:
         return _compiled(captured, inputs, settings, outliner)
     except Exception as error:

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from gems_dropout.fusion.advice import Advice, Obstacle
 from gems_dropout.fusion.capture.choosing import expected_droppings, is_dropout
 from gems_dropout.fusion.matching.matcher import FusedCall
 from gems_dropout.fusion.matching.matches import Match
 from gems_dropout.fusion.matching.operations import operation_of, spelling
-from gems_dropout.fusion.records import INSIDE_ATTENTION, NO_PATTERN, Dropping, Outline, Route, Shortfall
+from gems_dropout.fusion.records import Dropping, NoPattern, Outline, Route, Shortfall
 from gems_dropout.runtime import reasons
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.private.dynamo_private import module_paths
@@ -39,29 +40,49 @@ class _Fused(NamedTuple):
                 obstacle = _IN_THE_REPORT.get(declined.reason, declined.reason)
                 return self.unfused._replace(pattern=call.pattern, obstacle=obstacle)
             call, shortfall = call.instead[0], declined.reason if isinstance(declined, Shortfall) else shortfall
-        return Dropping(self.unfused.place, Route.FUSED, call.pattern, shortfall)
+        return self.unfused._replace(route=Route.FUSED, pattern=call.pattern, obstacle=shortfall)
 
 
 def _droppings(entries: Iterable[Dropping | _Fused], declines: Mapping[FusedCall, Declined]) -> tuple[Dropping, ...]:
     return tuple([each.dropping(declines) if isinstance(each, _Fused) else each for each in entries])
 
 
-def _as_written(node: Node, modules: list[torch.nn.Module]) -> tuple[Route, str | None] | None:
-    """None unless it drops."""
+def _no_pattern(dropout: Node) -> NoPattern:
+    def name(node: Node) -> str:
+        ends = {"placeholder": "an input of its block", "output": "the end of its block"}
+        return ends.get(node.op) or spelling(node).strip("_") or getattr(node.target, "__name__", "an op")
+
+    before, after = name(dropout.all_input_nodes[0]), " and ".join(dict.fromkeys(map(name, dropout.users)))
+    return NoPattern(f"no pattern fits a dropout that comes after {before}, and goes to {after or 'nothing'}")
+
+
+def _obstacle_of_dropout(node: Node, modules: list[torch.nn.Module]) -> str:
+    if operation_of(node).name:
+        return _no_pattern(node)
+    if node.kwargs.get("inplace") or any(node.args[3:]):
+        return Obstacle.of("it works in place", Advice.NOT_IN_PLACE if any(map(is_dropout, modules[-1:])) else None)
+    return "its p is not between 0 and 1"
+
+
+def _as_written(node: Node, modules: list[torch.nn.Module]) -> Dropping | None:
+    """Without its place. None unless it drops."""
     name, operation = spelling(node), operation_of(node).name
     if operation in ("dropout that is off", "attention that drops nothing"):
-        return Route.IDLE, None
+        return Dropping("", Route.IDLE)
     if name == "scaled_dot_product_attention":
-        return Route.STOCK, INSIDE_ATTENTION
+        obstacle = "no kernel of ours takes its tensors" if operation else "its p is not between 0 and 1"
+        return Dropping("", Route.STOCK, obstacle=obstacle, advice=Advice.ATTENTION)
     if name == "dropout":
-        is_in_place = node.kwargs.get("inplace") or any(node.args[3:])
-        oddity = "it works in place" if is_in_place else "its p is not between 0 and 1"
-        return Route.BACKEND, NO_PATTERN if operation else oddity
+        return Dropping("", Route.BACKEND, obstacle=_obstacle_of_dropout(node, modules))
     if "dropout" in name:
-        return Route.BACKEND, f"only plain dropout and stochastic depth are fused, and this is {name}"
+        return Dropping(
+            "", Route.BACKEND, obstacle=f"only plain dropout and stochastic depth are fused, and this is {name}"
+        )
     functions = [function for _, _, function in _FRAME.findall(node.stack_trace or "")]
     names = [*functions[-1:], *[type(each).__name__ for each in modules[-1:]]]
-    return (Route.STOCK, NO_PATTERN) if operation in ("bernoulli", "rand") and any(map(_DEPTH.search, names)) else None
+    if operation in ("bernoulli", "rand") and any(map(_DEPTH.search, names)):
+        return Dropping("", Route.STOCK, obstacle=NoPattern("no pattern fits the ops around this stochastic depth"))
+    return None
 
 
 class Outliner:
@@ -90,7 +111,7 @@ class Outliner:
         """Before the graph is rewritten."""
         for node in nodes:
             if written := _as_written(node, [module for _, module in self._callers(node)]):
-                self._found[node] = self._holder([node]), Dropping(self._place(node), written[0], obstacle=written[1])
+                self._found[node] = self._holder([node]), written._replace(place=self._place(node))
 
     def note_fused_calls(self, calls: Mapping[FusedCall, Match]) -> None:
         for node, (name, dropping) in self._found.items():

@@ -5,11 +5,11 @@ import gc
 import threading
 from collections.abc import Iterator
 
+from gems_dropout.runtime import progress
 from gems_dropout.runtime.locks import fork_safe_lock
 
 _lock = fork_safe_lock()
 _capturing: set[int] = set()  # the thread that holds it
-captures_begun = 0  # in this process
 
 
 def is_capturing() -> bool:
@@ -19,13 +19,11 @@ def is_capturing() -> bool:
 @contextlib.contextmanager
 def capturing() -> Iterator[None]:
     """Dynamo leaves the call's tensors in reference cycles. While those stay young, they are quick to collect."""
-    global captures_begun
-    with _lock:
+    with _lock, progress.preparing("graph"):
         was_collecting = gc.isenabled()
         try:
             gc.disable()
             _capturing.add(threading.get_ident())
-            captures_begun += 1
             yield
         finally:
             _capturing.clear()

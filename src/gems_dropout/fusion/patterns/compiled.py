@@ -16,6 +16,7 @@ from torch.fx import Node
 from gems_dropout.compiled.fused_ops import NAMES, fused_call
 from gems_dropout.compiled.layouts import allow_any_layout
 from gems_dropout.compiled.unpacking import is_servable
+from gems_dropout.fusion.advice import Advice, Obstacle
 from gems_dropout.fusion.matching.dry_runs import dry_value
 from gems_dropout.fusion.matching.matches import Match, Pattern, Replacement
 from gems_dropout.fusion.matching.normalise import shape_of
@@ -34,7 +35,7 @@ from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.runtime.targets import target
 from gems_dropout.tiling.strides import compacted
 
-NEEDS_NATIVE = "compiled code calls our kernels only through the native replayer"
+NEEDS_NATIVE = Obstacle.of("compiled code calls our kernels only through the native replayer", Advice.BUILD)
 
 
 class _Decided(NamedTuple):

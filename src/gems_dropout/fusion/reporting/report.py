@@ -11,12 +11,12 @@ import torch
 from gems_dropout.fusion.excluding import ROOT
 from gems_dropout.fusion.installing import check_model
 from gems_dropout.fusion.records import Route
-from gems_dropout.fusion.reporting.sites import Site, added, record_for, site_of
-from gems_dropout.runtime.wording import counted, table
+from gems_dropout.fusion.reporting.sites import NOT_RUN, Site, added, record_for, site_of
+from gems_dropout.runtime.wording import counted, table_rows, wrapped
 
 MAX_IDLE_NAMES = 4
+MAX_NAME_LENGTH = 52  # It leaves room for the longest pattern.
 
-_OF_SDPA = re.compile(r"scaled_dot_product_attention|its attention")  # the place with which a reason begins
 _NUMBERS = re.compile(r"(\d+)")
 
 
@@ -45,36 +45,40 @@ def _alike(sites: Sequence[Site]) -> list[tuple[str, list[Site]]]:
     return [(_shared_name([site.name for site in group]), group) for group in groups.values()]
 
 
+def _shortened(name: str) -> str:
+    """With a star for its first parts, so that `exclude` still takes it."""
+    parts = name.split(".")
+    shorter = (".".join(["*", *parts[at:]]) for at in range(1, len(parts)))
+    return next((each for each in (name, *shorter) if len(each) <= MAX_NAME_LENGTH), name)
+
+
 def _idle_line(sites: Sequence[Site]) -> str:
-    names = shared_names([site.name for site in sites])
+    names = [*map(_shortened, shared_names([site.name for site in sites]))]
     unlisted = len(names) - MAX_IDLE_NAMES
     listed = ", ".join(names[:MAX_IDLE_NAMES]) + f" and {unlisted} more" * (unlisted > 0)
-    option = ". fuse(model, even_at_zero=True) fuses LoRA layers anyway"
-    has_option = any("even_at_zero" in (site.reason or "") for site in sites)
-    return f"{counted(len(sites), 'site')} dropped nothing, as at p = 0: {listed}" + option * has_option
+    line = f"{counted(len(sites), 'site')} dropped nothing, as at p = 0: {listed}"
+    return wrapped(". ".join([line, *dict.fromkeys(site.advice for site in sites if site.advice)]))
 
 
 class Report(list[Site]):
-    def totals(self, *, is_served: bool | None = None, is_sdpa_served: bool = False) -> str:
-        """`is_served` says whether the backend served what is not fused, if that is known."""
+    def totals(self) -> str:
         counts = collections.Counter(Route(site.route) for site in self)
-        fused, backend, stock = (counts[each] for each in (Route.FUSED, Route.BACKEND, Route.STOCK))
-        first = f"{counted(fused, 'dropout site')} fused"
-        pending = f", {counts[Route.PENDING]} not run yet" * bool(counts[Route.PENDING])
-        if is_served is None:
-            return f"{first}, {backend} left to the backend, {stock} to stock{pending}"
-        in_attention = sum(site.route == Route.STOCK and bool(_OF_SDPA.match(site.reason or "")) for site in self)
-        served = backend * is_served + in_attention * is_sdpa_served
-        return f"{first}, {served} served, {stock + backend - served} left to stock{pending}"
+        pending = f", and {counts[Route.PENDING]} not run yet" * bool(counts[Route.PENDING])
+        return f"{counts[Route.FUSED]} of {counted(len(self) - counts[Route.IDLE], 'dropout site')} fused{pending}"
 
     def rows(self) -> str:
-        rows = []
+        """Below each stands what is not fused there, and why."""
+        rows, reasons = [], [""]
         for name, group in _alike([site for site in self if site.route != Route.IDLE]):
             all_of = functools.reduce(added, group)
             calls = all_of.fused_calls, all_of.unfused_calls, all_of.eval_calls
-            pattern = all_of.pattern or "not fused" * (all_of.route != Route.PENDING)
-            rows.append((name, pattern, *calls, len(group), all_of.reason or ""))
-        lines = [table(("module", "pattern", "fused", "unfused", "eval", "sites", "why not"), rows)] if rows else []
+            is_pending = all_of.route == Route.PENDING
+            rows.append(
+                (_shortened(name), len(group), *calls, all_of.pattern or (NOT_RUN if is_pending else "not fused"))
+            )
+            reasons.append("" if is_pending or not all_of.reason else wrapped(all_of.reason, first="    "))
+        table = table_rows(("module", "sites", "fused", "unfused", "eval", "pattern"), rows) if rows else [""]
+        lines = [line for pair in zip(table, reasons, strict=True) for line in pair if line]
         idle = [site for site in self if site.route == Route.IDLE]
         return "\n".join([*lines, _idle_line(idle)] if idle else lines)
 

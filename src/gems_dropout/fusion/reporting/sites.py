@@ -5,17 +5,16 @@ from collections.abc import Iterable
 
 import torch
 
+from gems_dropout.fusion.advice import Advice, Obstacle, advice_for
 from gems_dropout.fusion.capture.choosing import INSIDE_AN_RNN, expected_droppings, survey
 from gems_dropout.fusion.entries import forward_of, has_entry
 from gems_dropout.fusion.installing import BY_BLOCKS, NOT_FUSED
 from gems_dropout.fusion.marks import mark_of
-from gems_dropout.fusion.records import NO_PATTERN, NOT_DROPPING, Dropping, Record, Route, records
-from gems_dropout.fusion.reporting.advice import explained
+from gems_dropout.fusion.records import NOT_DROPPING, Dropping, NoPattern, Record, Route, records
 
 NOT_RUN = "not run yet"
-AT_ZERO = "nothing was dropped, so it keeps peft's bits: fuse(model, even_at_zero=True) fuses it anyway"
-_REPLACED = "its class's forward has been replaced: call fuse() again"
-_COMPILED = "it ran unfused, under torch.compile or torch.export"
+_REPLACED = Obstacle.of("its class's forward has been replaced", Advice.FUSE_AGAIN)
+_COMPILED = "it ran unfused, under torch.compile without Inductor, or under torch.export"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +28,7 @@ class Site:
     unfused_calls: int
     eval_calls: int = 0
     route: str = Route.FUSED.value
+    advice: str | None = None  # the first that the reason gives
 
 
 def record_for(module: torch.nn.Module) -> Record:
@@ -52,12 +52,22 @@ def _with_obstacle(dropping: Dropping, record: Record) -> Dropping:
         return dropping
     if record.reason:
         route = Route.BACKEND if dropping.route is Route.FUSED else dropping.route
-        return dropping._replace(route=route, obstacle=record.reason)
+        anyway = dropping.advice if dropping.advice is Advice.ATTENTION else None
+        return dropping._replace(route=route, obstacle=Obstacle.of(record.reason, advice_for(record.reason) or anyway))
     if record.droppings is None:
         return Dropping(dropping.place, Route.PENDING)
-    if dropping.obstacle == NO_PATTERN and (reason := record.parents_reason):
-        return dropping._replace(obstacle=f"{NO_PATTERN}, and a module around it ran as it is written: {reason}")
+    if isinstance(dropping.obstacle, NoPattern) and (reason := record.parents_reason):
+        both = f"{dropping.obstacle}. A module around it ran as it is written: {reason}"
+        return dropping._replace(obstacle=Obstacle.of(both, advice_for(reason)))
     return dropping
+
+
+def _words(advice: Advice | None, record: Record) -> str | None:
+    return advice.words(is_automatic=record.is_automatic) if advice else None
+
+
+def _sentences(*parts: str | None) -> str:
+    return ". ".join(filter(None, parts))
 
 
 def site_of(name: str, record: Record | None) -> Site | None:
@@ -67,15 +77,18 @@ def site_of(name: str, record: Record | None) -> Site | None:
     calls = record.fused_calls, record.unfused_calls, record.eval_calls
     live = [_with_obstacle(each, record) for each in record.droppings or record.expected if each.route != Route.IDLE]
     if not live:
-        is_lora = any("lora" in each.place for each in record.expected) and not record.settings.even_at_zero
-        return Site(name, None, AT_ZERO if is_lora else NOT_DROPPING, *calls, Route.IDLE.value)
+        is_lora = any(each.advice is Advice.EVEN_AT_ZERO for each in record.expected)
+        advice = _words(Advice.EVEN_AT_ZERO if is_lora and not record.settings.even_at_zero else None, record)
+        return Site(name, None, _sentences(NOT_DROPPING, advice), *calls, Route.IDLE.value, advice)
     places: dict[str, str] = {}
     for each in [*live, *filter(None, [record.fallback])]:
         places.setdefault(each.obstacle or "", each.place)
-    reason = "; ".join(explained(place, obstacle) for obstacle, place in places.items() if obstacle)
+    advised = {obstacle: _words(advice_for(obstacle), record) for obstacle in places if obstacle}
+    reason = "; ".join(_sentences(f"{places[obstacle]}: {obstacle}", each) for obstacle, each in advised.items())
     route = next(each for each in Route if any(dropping.route is each for dropping in live))
     patterns = "; ".join(dict.fromkeys(each.pattern for each in live if each.pattern))
-    return Site(name, patterns or None, NOT_RUN if route is Route.PENDING else reason or None, *calls, route.value)
+    reason = NOT_RUN if route is Route.PENDING else reason
+    return Site(name, patterns or None, reason or None, *calls, route.value, next(filter(None, advised.values()), None))
 
 
 def added(first: Site, second: Site) -> Site:

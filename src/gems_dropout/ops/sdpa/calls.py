@@ -11,6 +11,7 @@ from gems_dropout.ops.attention.problem import Problem
 from gems_dropout.rng.mask import Mask
 from gems_dropout.rng.sdpa_streams import EfficientPattern, FlashPattern
 from gems_dropout.rng.stock_stream import Revision, draw_fused, drawn_mask
+from gems_dropout.runtime.checkpoints import in_checkpoint
 from gems_dropout.runtime.plan import Draft, Ints, TensorSpec
 from gems_dropout.tiling.strides import dense_strides, preserved_strides, row_major
 
@@ -47,7 +48,7 @@ class SdpaCall(NamedTuple):
 
     @property
     def bytes_not_saved(self) -> int:
-        return MATHS_SAVED_BYTES * self.weight_count * (self.backend is Backend.MATH)
+        return MATHS_SAVED_BYTES * self.weight_count * (self.backend is Backend.MATH and not in_checkpoint())
 
     @property
     def maths_weights(self) -> TensorSpec:

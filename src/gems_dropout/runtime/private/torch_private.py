@@ -162,6 +162,16 @@ def _assert_on_host(condition: torch.Tensor, message: str) -> None:
 assert_on_device: Callable[[torch.Tensor, str], None] = _find("_assert_async", _assert_on_host)
 
 
+def backward_passes() -> int:
+    """In this process so far. Each has a number, so one more is run to see that."""
+    seen = list[int]()
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+        leaf.register_hook(lambda grad: seen.append(_graph_task()))
+        leaf.backward()
+    return seen[0]
+
+
 def in_backward() -> bool:
     return _graph_task() != -1
 

@@ -60,7 +60,9 @@ class Machine:
         return [each for each in Path(self.env["GEMS_DROPOUT_CACHE"]).rglob("*") if each.is_file()]
 
     def run(self, *arguments, **env):
-        return run_python(*arguments, env=self.env | env)
+        result = run_python(*arguments, env=self.env | env)
+        result.stderr = re.sub(r".*preparing for this step.*\n", "", result.stderr)  # as for a GPU's first kernels
+        return result
 
 
 @pytest.fixture

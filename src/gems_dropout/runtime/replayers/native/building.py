@@ -4,22 +4,18 @@ import contextlib
 import importlib.util
 import os
 import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
+from gems_dropout.runtime import progress
 from gems_dropout.runtime.replayers.native import cache, compiler
 
 
 class BuildError(RuntimeError):
     """Its first line gives the cause, and the rest is the compiler's output."""
-
-
-def _say(message: str) -> None:
-    print(f"gems_dropout: {message}", file=sys.stderr, flush=True)
 
 
 def _imported(library: Path) -> ModuleType:
@@ -47,7 +43,7 @@ def _turn_to_build(folder: Path) -> Iterator[None]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The system releases it when its holder dies.
         except BlockingIOError:
-            _say(f"waiting for another process, which is building the native replayer in {folder}")
+            progress.say(f"waiting for another process, which is building the native replayer in {folder}")
             fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
         if failure := file.read():
@@ -65,7 +61,7 @@ def _built(library: Path) -> ModuleType:
     # The compiler of a killed build may still be writing its own file.
     unfinished = library.with_name(f"{os.getpid()}.unfinished")
     command = compiler.build_command(unfinished)
-    _say(f"building the native replayer in {library.parent}")
+    progress.say(f"building the native replayer in {library.parent}", from_any_rank=True)
     library.unlink(missing_ok=True)
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", umask=0o022)
