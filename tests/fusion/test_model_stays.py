@@ -255,7 +255,7 @@ run("print('got', model.train()(x).item(), len(gems_dropout.fusion_report(model)
     assert [line.removeprefix("got ") for line in lines if line.startswith("got ")] == [
         "1.0 1.0 1",
         "22.0 22.0 1",
-        "dropout at edited.py:10: its class's forward has been replaced: call fuse() again",
+        "dropout at edited.py:10: its class's forward has been replaced. Call fuse(model) again",
         "22.0 1",
     ]
 

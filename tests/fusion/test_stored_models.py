@@ -30,7 +30,8 @@ def test_a_pickled_fused_model_has_its_weights_and_runs_fused(folder):
 
 def test_format_3_keeps_the_settings_and_names_nothing_of_ours_that_is_unsafe():
     file = format_3.FOLDER / "fused.pt"
-    assert dataclasses.asdict(asked_settings(torch.load(file, weights_only=False))) == format_3.SETTINGS
+    settings = dataclasses.asdict(asked_settings(torch.load(file, weights_only=False)))
+    assert settings == format_3.SETTINGS | {"inductor": False}
     assert b"gems_dropout.fusion.marks\nrestore_mark" in file.read_bytes()
     assert all(name.startswith("torch.") for name in torch.serialization.get_unsafe_globals_in_checkpoint(file))
 
@@ -54,7 +55,7 @@ def test_each_setting_of_format_3_fuses_what_it_fused(name):
     ran = [{site.name for site in gems_dropout.fusion_report(each) if site.fused_calls} for each in (fused, fused_now)]
     assert ran[0] >= ran[1] != set()
     kept = {dataclasses.astuple(found) for each in fused.modules() if (found := asked_settings(each))}
-    assert kept == {(name == "even_at_zero", name == "skip_dropped")}
+    assert kept == {(name == "even_at_zero", name == "skip_dropped", False)}
 
 
 @pytest.mark.skipif(not write_fused.BY_VALUE.exists(), reason="another Python wrote the pickle's bytecode")

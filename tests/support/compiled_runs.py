@@ -6,6 +6,8 @@ import torch
 
 import gems_dropout
 from fusing import stock
+from gems_dropout.compiled import fused_ops
+from gems_dropout.runtime.declining import NOT_PLAIN
 from helpers import assert_same, generator_at, rng_state, values
 
 
@@ -36,3 +38,20 @@ def assert_like_eager(function, *inputs, compiled=None, tolerance=1e-4, strides=
     torch.testing.assert_close(actual[:2], expected[:2], rtol=tolerance, atol=tolerance)
     assert not strides or [each.stride() for each in actual[0]] == [each.stride() for each in expected[0]]
     return {name: op.triton_calls for name, op in gems_dropout.stats().items() if op.triton_calls}
+
+
+def assert_formula_stands_in(monkeypatch, launches, call, *, like=None):
+    """For the forward kernel of the op that compiled code calls. `call` has leaves, and backward is the kernels'."""
+    name, leaves = fused_ops.NAMES[type(call)], [each for each in call.flat() if getattr(each, "requires_grad", False)]
+    mask = {"stream": "dropout", "probability": 0.7, "dtype": torch.float32, "like": like}
+
+    def function(*leaves):
+        return fused_ops.fused_call(name=name, fields=vars(call), **mask, shape=(*call.input.shape[:-1], -1))
+
+    by_kernels, count = outcome(function, *leaves, context=contextlib.nullcontext), len(launches)
+    launches.clear()
+    monkeypatch.setattr(fused_ops._OPS[name].forward, "_planned", lambda *_: NOT_PLAIN)
+    torch.testing.assert_close(
+        outcome(function, *leaves, context=contextlib.nullcontext), by_kernels, rtol=1e-4, atol=1e-4
+    )
+    assert count and "dropout_bits_kernel" in launches

@@ -1,8 +1,10 @@
 """`fuse(model, inductor=True)` compiles the blocks that it captures, and keeps its promise."""
 
 import copy
+import gc
 import io
 import math
+import weakref
 from unittest import mock
 
 import pytest
@@ -220,6 +222,16 @@ def test_a_copy_and_a_pickle_keep_the_setting():
     loaded = copy.deepcopy(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
     assert_alike(loaded, seeded(mlp), INPUT)
     assert patterns_run(loaded) == {"inductor"}
+
+
+def test_a_deleted_model_is_freed():
+    model = fused_copy(seeded(Block))
+    model(input := leaf(4, 8)).sum().backward()
+    assert_compiled(model)
+    alive = [weakref.ref(each.untyped_storage()) for each in (input, *model.parameters())]
+    del model, input
+    gc.collect()
+    assert not any(each() for each in alive)
 
 
 def test_the_setting_must_be_a_bool():

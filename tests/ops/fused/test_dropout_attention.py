@@ -12,9 +12,11 @@ import fusing
 import gems_dropout
 import reference
 from accuracy import results_of
+from compiled_runs import assert_formula_stands_in
 from contracts import assert_refused
 from gems_dropout.functional import dropout_attention
 from gems_dropout.ops.attention import launching, tilings
+from gems_dropout.ops.fused.dropout_attention.written_out import WrittenOutCall
 from gems_dropout.rng import philox
 from gems_dropout.runtime.compiling import driver_parameters
 from gems_dropout.runtime.replayers.loaded_plan import LoadedPlan
@@ -509,3 +511,10 @@ def test_a_nan_in_a_key_that_is_filled_over_stays_out_of_the_output():
     model, (q, k, v) = written_out(STEPS["causal"], (1, 1, 3, 4))
     k[..., 3, 0] = math.nan
     assert gems_dropout.fuse(model)(q, k, v).isfinite().all() and fusing.patterns_run(model) == {"attention"}
+
+
+def test_in_compiled_code_the_formula_can_stand_in_for_the_forward_kernel(monkeypatch, launches):
+    q, k, v, bias = (each.requires_grad_() for each in operands(bias=(20, 40)).values())
+    lowest = torch.zeros(20, 40, device=DEVICE).index_fill(0, torch.tensor(3, device=DEVICE), torch.finfo().min)
+    steps = {"second_bias": lowest, "seen": values(2, 1, 20, 40) > -1, "filler": -9.0}
+    assert_formula_stands_in(monkeypatch, launches, WrittenOutCall(q, k, v, bias, False, 0.3, **steps))

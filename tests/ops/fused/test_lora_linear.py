@@ -9,7 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
 from adapters import INPUTS, PRECISIONS, assert_accurate, layer, lora
+from compiled_runs import assert_formula_stands_in
 from fusing import assert_close_to, assert_faithful, patterns_run, step, stock
+from gems_dropout.ops.fused.lora_linear import LoraCall
 from helpers import DEVICE, assert_same, captured, leaf, replays, saved_by, values
 
 pytestmark = pytest.mark.lora_linear
@@ -167,3 +169,11 @@ def test_only_the_input_itself_is_saved(precision, rank):
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bool(PRECISIONS[precision].autocast)):
         saved = [each for each in saved_by(lambda: model(input)) if each.shape == input.shape]
     assert len(saved) == 2 and saved[0].data_ptr() == saved[1].data_ptr()  # The first is the Tanh's.
+
+
+@pytest.mark.parametrize("has_weight", [True, False])
+def test_in_compiled_code_the_formula_can_stand_in_for_the_forward_kernels(monkeypatch, launches, has_weight):
+    input, down, up = leaf(5, INPUTS), leaf(4, INPUTS, seed=1), leaf(9, 4, seed=2)
+    base = (leaf(9, INPUTS, seed=3), leaf(9), None) if has_weight else (None, None, leaf(5, 9))
+    call = LoraCall(input, down, up, *base, scaling=0.5, dtype=torch.float32, tf32=False)
+    assert_formula_stands_in(monkeypatch, launches, call, like=input)

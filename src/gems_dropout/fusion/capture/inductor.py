@@ -67,15 +67,12 @@ class _Split(NamedTuple):
 
 def _without_floats(graph: Graph) -> _Split:
     on_host, tensors = pass_floats_as_tensors(graph)
-    placeholders, calls = (
-        graph.find_nodes(op="placeholder"),
-        [each for each in graph.nodes if each.op.startswith("call")],
-    )
+    placeholders = graph.find_nodes(op="placeholder")
+    calls = [each for each in graph.nodes if each.op.startswith("call")]
     sources = [*[each for each in placeholders if each not in on_host], *tensors]
     compiled = subgraph([each for each in calls if each not in on_host], sources, _results_of(graph))
-    return _Split(
-        compiled, subgraph([each for each in calls if each in on_host], placeholders, tuple(sources)), sources
-    )
+    fetch = subgraph([each for each in calls if each in on_host], placeholders, tuple(sources))
+    return _Split(compiled, fetch, sources)
 
 
 def _example_of_rate(node: Any) -> Tensor:
