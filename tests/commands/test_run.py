@@ -172,8 +172,8 @@ class Attending(torch.nn.Module):
 Attending()(torch.ones(2, 8, 16, device=DEVICE))
 """
     for options, words in (
-        ([], "1 fused, 0 more ran"),
-        (["--exclude=Attending", "--attention"], "0 fused, 1 more ran"),
+        ([], "1 fused, 0 ran"),
+        (["--exclude=Attending", "--attention"], "0 fused, 1 ran"),
         (["--exclude=Attending"], "Take it out of --exclude"),
     ):
         status, _, errors = run("--fuse", "--min-elements=0", *options, "job.py", job=PRELUDE + job)
@@ -299,7 +299,7 @@ def test_a_deep_model_gets_a_short_summary_and_leaves_neither_files_nor_marks(ru
     lines = [" ".join(line.split()) for line in errors.splitlines() if line and not re.search(NOT_SUMMARY, line)]
     assert lines[0] == "gems-dropout: 31 of 33 dropout sites fused" and max(map(len, errors.splitlines())) <= 120
     assert (
-        lines[1].endswith(": 62 fused, 4 more ran in Triton, 0 fell back to stock")
+        lines[1].endswith(": 62 fused, 4 ran in Triton, 0 fell back to stock")
         and "31 calls of fused modules in eval" in errors
     )
     assert "Net.layers.*.mlp 31 62 0 31 activation, dropout" in lines and len(lines) < 16
@@ -373,7 +373,7 @@ torch.alpha_dropout(model(x), 0.5, True)
 
 def test_the_jobs_own_kernel_wins_and_the_summary_says_so(run):
     status, output, errors = run("--fuse", "--min-elements=0", "job.py", job=PRELUDE + OWN_KERNEL)
-    assert (status, output) == (0, "7.0 True\n") and ": 0 fused, 1 more ran" in errors
+    assert (status, output) == (0, "7.0 True\n") and ": 0 fused, 1 ran" in errors
     assert "kernels of its own, which took over dropout, native_dropout." in errors
 
 

@@ -37,7 +37,7 @@ def _why_nothing_ran(reports: Sequence[ProcessReport], options: Options, lost: i
 def _totals(calling: Sequence[ProcessReport], ops: Stats, sites: Report) -> list[str]:
     where = ", in Triton's interpreter" * any(report.is_interpreted for report in calling)
     fused, evaluated = sum(site.fused_calls for site in sites), sum(site.eval_calls for site in sites if site.pattern)
-    in_triton = f"{fused:,} fused, {ops.triton_calls:,} more" if sites else f"{ops.triton_calls:,}"
+    in_triton = f"{fused:,} fused, {ops.triton_calls:,}" if sites else f"{ops.triton_calls:,}"
     calls = f"{in_triton} ran in Triton, {ops.fallback_calls:,} fell back to stock"
     saved = max(report.bytes_not_saved for report in calling) / 2**20
     idle = [f"{counted(evaluated, 'call')} of fused modules in eval"] * bool(evaluated)
@@ -45,7 +45,7 @@ def _totals(calling: Sequence[ProcessReport], ops: Stats, sites: Report) -> list
     return [
         *[sites.totals()] * bool(sites),
         f"training calls of {counted(len(calling), 'process')}{where}: {calls}",
-        *[f"in a step, a process holds at least {saved:,.1f} MiB less for backward than with stock"] * bool(saved),
+        *[f"in a step, a process holds at least {saved:,.1f} MiB less for backward than with stock"] * (saved >= 0.1),
         *[f"counted apart, since they drop nothing: {' and '.join(idle)}"] * bool(idle),
     ]
 

@@ -23,7 +23,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 NOT_FUSED = Obstacle.of("fuse() has not been called on it", Advice.FUSE)
 CHILD_EXCLUDED = "it holds a module that is excluded"
-BY_BLOCKS = "its blocks are captured one by one, and it runs as it is written"
+BY_BLOCKS = "it lies outside the repeated blocks, which are captured one by one"
 
 
 def check_model(model: object) -> None:

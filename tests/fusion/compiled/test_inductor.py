@@ -224,6 +224,13 @@ def test_a_copy_and_a_pickle_keep_the_setting():
     assert patterns_run(loaded) == {"inductor"}
 
 
+def test_compiling_counts_no_fallback(backend):
+    model = fused_copy(seeded(Block, lambda self, x: self.dropout(self.dense(x.T.sin().T))))
+    model(leaf(4, 8))
+    assert_compiled(model)
+    assert gems_dropout.stats()["dropout"] == gems_dropout.OpStats(triton_calls=1)
+
+
 def test_a_deleted_model_is_freed():
     model = fused_copy(seeded(Block))
     model(input := leaf(4, 8)).sum().backward()

@@ -31,11 +31,12 @@ def want_stock(is_wanted: bool) -> None:
 
 def as_stock(function: Callable[..., Returned], *arguments: object) -> Returned:
     """The function's result, with every override passing this thread's calls on."""
+    was_wanted = caller.wants_stock
     try:
         want_stock(True)
         return function(*arguments)
     finally:
-        want_stock(False)
+        want_stock(was_wanted)
 
 
 def has_other_callers() -> bool:
