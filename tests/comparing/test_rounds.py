@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import gems_dropout
 from fusing import mlp, seeded, sites
@@ -111,7 +112,7 @@ def in_a_job(monkeypatch, backend):
     """The comparison, and the results that it announces."""
     for kind in ("pre", "post"):
         monkeypatch.setitem(
-            torch.optim.Optimizer.add_param_group.__globals__,
+            register_optimizer_step_post_hook.__globals__,
             f"_global_optimizer_{kind}_hooks",
             collections.OrderedDict(),
         )
