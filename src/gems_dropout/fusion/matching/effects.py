@@ -74,9 +74,8 @@ class _Storages:
 def check_effects_are_known(node: Node) -> None:
     """One without a value is there for an effect."""
     name, has_value = getattr(node.target, "__name__", node.target), example(node) is not None
-    is_harmless = (
-        node.target in _HARMLESS or getattr(node.target, "namespace", None) == "aten" or "setitem" in str(name)
-    )
+    is_aten = getattr(node.target, "namespace", None) == "aten"
+    is_harmless = is_aten or node.target in _HARMLESS or name in ("setitem", "__setitem__")
     if node.op.startswith("call") and not (has_value or is_harmless or node.target in SWITCHES):
         raise Declined(f"its graph has {name}, whose effects are not known")
 
