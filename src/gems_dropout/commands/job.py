@@ -158,7 +158,7 @@ class _Process:
         if not self._comparison:
             return f"nothing was compared, because {self._lack}."
         if self._steps_before_fork and not self._has_trained:  # The steps and their GPU are its parent's.
-            return f"{NO_STEPS}."
+            return NO_STEPS
         try:
             return self._comparison.so_far()
         except torch.AcceleratorError:
@@ -171,7 +171,6 @@ class _Process:
             sites=fusion.sites() if fusion else [],
             bytes_not_saved=_bytes_not_saved_in_a_step(),
             unmatched=fusion.unmatched if fusion else {},
-            has_compared=unfinished is None,
             unfinished_comparison=unfinished,
             is_interpreted=not target.has_stock,
             lack=self._lack,

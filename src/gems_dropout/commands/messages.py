@@ -55,8 +55,8 @@ class ProcessReport:
     sites: list[Site]
     bytes_not_saved: int  # in one step
     unmatched: dict[str, str | None]  # what `--exclude` names in none of its models, with the nearest name
-    has_compared: bool  # It has then printed the outcome.
-    unfinished_comparison: str | None  # what its steps have shown, or why they show nothing
+    # What its steps have shown, or why they show nothing. None if it has printed a finished one's outcome.
+    unfinished_comparison: str | None
     is_interpreted: bool
     lack: str | None  # why nothing could be served
     ceded: list[str]  # the ops that were left to the job's own kernels

@@ -64,12 +64,11 @@ def _unmatched(reports: Sequence[ProcessReport], options: Options) -> list[str]:
 
 
 def _comparison(reports: Sequence[ProcessReport], options: Options) -> list[str]:
-    if not options.compare or any(report.has_compared for report in reports):
+    unfinished = [report.unfinished_comparison for report in reports]
+    if not options.compare or None in unfinished:
         return []
     # A launcher's process takes no steps, and says less than its ranks.
-    reasons = sorted(
-        filter(None, [report.unfinished_comparison for report in reports]), key=lambda each: each == f"{NO_STEPS}."
-    )
+    reasons = sorted(filter(None, unfinished), key=lambda each: each == NO_STEPS)
     return reasons[:1] or ["nothing was compared, because no process reported."]
 
 

@@ -15,7 +15,7 @@ from gems_dropout.comparing.rounds import LEAST_STEPS, STEPS, Rounds
 from gems_dropout.runtime.private import torch_private
 from gems_dropout.runtime.wording import counted
 
-NO_STEPS = "nothing was compared, because no optimizer of torch.optim took a step"
+NO_STEPS = "nothing was compared, because no optimizer of torch.optim took a step."
 CAPTURED = "nothing was compared, because the optimizer's step is captured in a CUDA graph"
 
 
@@ -72,7 +72,7 @@ class JobComparison:
         if self._is_over:
             return None
         if self._has_compiled_step or not self.steps_done:
-            return f"{COMPILED if self._has_compiled_step else NO_STEPS}."
+            return f"{COMPILED}." if self._has_compiled_step else NO_STEPS
         took = f"the job took {counted(self.steps_done, 'optimizer step')}"
         if self.steps_done < LEAST_STEPS:
             return f"nothing was compared, because {took}, and a first figure needs {LEAST_STEPS}."

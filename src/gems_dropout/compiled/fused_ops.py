@@ -48,8 +48,7 @@ def _scale(dropped: Dropped) -> float:
 
 
 def _results(call: Any) -> Sequence[Result | None]:
-    tensors = {name: each for name, each in vars(call).items() if isinstance(each, Tensor)}
-    specs = {name: TensorSpec(-1, each.dtype, tuple(each.shape), each.stride()) for name, each in tensors.items()}
+    specs = {name: TensorSpec.of_fake(-1, each) for name, each in vars(call).items() if isinstance(each, Tensor)}
     return call.replaced(**specs).results()
 
 

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from gems_dropout.compiled.draws import library
 from gems_dropout.compiled.eager_strides import Likeness, eager_likenesses
-from gems_dropout.compiled.origins import origin_of
+from gems_dropout.compiled.origins import graph_modules, origin_of
 from gems_dropout.runtime.plan import ALIGNMENT
 from gems_dropout.runtime.private import inductor_private, torch_private
 from gems_dropout.stock.table import OPS
@@ -64,11 +64,6 @@ def _note_orders(module: GraphModule) -> None:
         if node.op.startswith("call") and is_new and is_whole:
             node.meta[_NOTE] = memory_order(like.strides)
         seen.add(storage)
-
-
-def graph_modules(outermost: GraphModule) -> list[GraphModule]:
-    """With those of its higher-order ops."""
-    return [each for each in outermost.modules() if isinstance(each, GraphModule)]
 
 
 def note_eager_layouts(graph_module: GraphModule) -> None:

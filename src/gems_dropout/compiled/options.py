@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from gems_dropout.compiled import ordering
-from gems_dropout.compiled.layouts import graph_modules
+from gems_dropout.compiled.origins import graph_modules
 from gems_dropout.compiled.unpacking import replace_dropouts
 from gems_dropout.runtime.plan import ALIGNMENT
 from gems_dropout.runtime.private import inductor_private, torch_private

@@ -4,6 +4,7 @@ import inspect
 
 import torch
 import torch.nn.functional as F
+from torch.fx import GraphModule
 
 from gems_dropout.stock.table import OPS
 
@@ -25,10 +26,15 @@ def _op_called(node: torch.fx.Node) -> str | None:
     return name if name in OPS and function in (getattr(torch, name, None), getattr(torch.ops.aten, name)) else None
 
 
-def note_origins(graph_module: torch.fx.GraphModule) -> None:
+def graph_modules(outermost: GraphModule) -> list[GraphModule]:
+    """With those of its higher-order ops."""
+    return [each for each in outermost.modules() if isinstance(each, GraphModule)]
+
+
+def note_origins(graph_module: GraphModule) -> None:
     """Tracing hands a node's "custom" notes on to all the nodes that it turns into."""
-    for module in graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+    for module in graph_modules(graph_module):
+        for node in module.graph.nodes:
             if node.op == "call_function" and (name := _op_called(node)):
                 node.meta["custom"] = node.meta.get("custom", {}) | {_NOTE: name}
 

@@ -46,6 +46,11 @@ class TensorSpec(NamedTuple):
     misalignment: int = 0  # the address modulo ALIGNMENT
     needs_grad: bool = False
 
+    @classmethod
+    def of_fake(cls, slot: int, tensor: torch.Tensor) -> "TensorSpec":
+        """It has no address, and its sizes may be symbolic."""
+        return cls(slot, tensor.dtype, tuple(tensor.shape), tensor.stride())
+
     @property
     def numel(self) -> int:
         return math.prod(self.shape)

@@ -100,7 +100,6 @@ def test_a_checkpoint_recomputes_a_compiled_block(is_reentrant):
 
     model, input = lora(), values(5, INPUTS)
     fused = fused_copy(model)
-    torch.manual_seed(0)
     outcomes = []
     for each in (fused, model):
         torch.manual_seed(0)

@@ -10,8 +10,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from gems_dropout.compiled import options
-from gems_dropout.compiled.layouts import graph_modules, note_eager_layouts, restore_layouts
-from gems_dropout.compiled.origins import note_origins
+from gems_dropout.compiled.layouts import note_eager_layouts, restore_layouts
+from gems_dropout.compiled.origins import graph_modules, note_origins
 from gems_dropout.fusion.capture.outlines import Outliner
 from gems_dropout.fusion.compiling.callers import Callers, running_module
 from gems_dropout.fusion.compiling.inlining import open_attention_layers
@@ -71,7 +71,7 @@ class UsersGraph:
 
     def _fuse(self, module: GraphModule, outliners: Mapping[str, Outliner]) -> None:
         """And the graphs of its checkpoints. A graph is changed only if it gains a fused call."""
-        graph, calls = inductor_private.copy_of(module.graph), {}
+        graph = inductor_private.copy_of(module.graph)
         nodes = [*graph.nodes]
         try:
             self._note_droppings(nodes, outliners)  # for the report, if the rest fails

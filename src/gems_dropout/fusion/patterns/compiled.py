@@ -46,7 +46,7 @@ class _Decided(NamedTuple):
 
 
 def _spec(slot: int, value: Any) -> Any:
-    return TensorSpec(slot, value.dtype, tuple(value.shape), value.stride()) if isinstance(value, Tensor) else value
+    return TensorSpec.of_fake(slot, value) if isinstance(value, Tensor) else value
 
 
 def _as_eagerly(operands: Any, pattern: Pattern, match: Match) -> _Decided | None:
