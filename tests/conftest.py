@@ -7,12 +7,15 @@ import collections
 import gc
 import os
 import sys
+import uuid
 
 import hypothesis
 import pytest
 import torch
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # Importing bitsandbytes would ask the hub for a kernel.
+# A graph that an earlier run has cached would spare our passes from running. Workers inherit the tag.
+torch.compiler.config.cache_key_tag = os.environ.setdefault("TORCH_COMPILE_CACHE_KEY_TAG", uuid.uuid4().hex)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
