@@ -34,9 +34,9 @@ class Failures:
     def __init__(self, load):
         self.load, self.is_on, self.tries = load, False, collections.Counter()
 
-    def __call__(self, launch, device):
+    def __call__(self, launch, *rest):
         if not self.is_on:
-            return self.load(launch, device)
+            return self.load(launch, *rest)
         self.tries[driver_parameters(launch).variant] += 1
         raise OutOfResources("shared memory")
 

@@ -39,3 +39,9 @@ def test_short_waits_far_apart_and_other_ranks_say_nothing(wait, capsys, monkeyp
     monkeypatch.setenv("RANK", "1")
     wait("kernel", 9)
     assert capsys.readouterr() == ("", "")
+
+
+def test_one_long_wait_is_told_while_it_lasts(wait, capsys):
+    with progress.preparing("graph"):
+        wait(None, 2.4), progress.tick()
+        assert capsys.readouterr().err == "gems_dropout: preparing for this step: 1 graph so far, in 2 s\n"

@@ -4,15 +4,18 @@ It makes an H100's plans for untouched CPU memory, compiles their launches, and 
 run without TRITON_INTERPRET, and with GEMS_DROPOUT_NATIVE=0.
 """
 
+import contextlib
 import functools
 import itertools
 import json
 import math
 import re
 import sys
+import types
 import warnings
 
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 
 from gems_dropout import functional, fuse, ops
@@ -36,8 +39,9 @@ from gems_dropout.recompute.fingerprints import Auditor
 from gems_dropout.rng.keys import ToBeDrawn
 from gems_dropout.rng.stock_stream import Revision, draw_fused
 from gems_dropout.runtime import generator
-from gems_dropout.runtime.compiling import compile_kernel, driver_parameters
+from gems_dropout.runtime.compiling import driver_parameters
 from gems_dropout.runtime.plan import H100, Draft, spec_of
+from gems_dropout.runtime.private import triton_private
 from gems_dropout.runtime.replayers import python_replayer
 from gems_dropout.runtime.replayers.loaded_plan import LoadedPlan
 from gems_dropout.runtime.replayers.planned_function import forget_plans
@@ -410,8 +414,10 @@ def compile_all(gpu, cases, report, chip=H100):
     launching._revisions[torch.device("cpu")] = Revision.BLOCK_PER_VISIT
     python_replayer._call_aten = lambda call, slots: None
     warnings.filterwarnings("error", "gems_dropout: a kernel")
+    triton.runtime.driver.set_active(types.SimpleNamespace(get_current_target=lambda: TARGETS[gpu]))
+    torch.cuda.device, triton_private.load, load = contextlib.nullcontext, lambda *compiled: None, target.load
     for case, run in cases.items():
-        target.load = lambda launch, _, case=case: report(case, launch, compile_kernel(launch, TARGETS[gpu]))
+        target.load = lambda launch, *rest, case=case: report(case, launch, load(launch, *rest).compiled)
         forget_plans()
         run()
 

@@ -4,14 +4,20 @@ A variant is fixed by each tensor's dtype and 16-byte alignment, by which indice
 constants. Nothing is tuned at run time, which would rerun in-place kernels.
 """
 
+import concurrent.futures
+import contextlib
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
+from gems_dropout.runtime import progress
 from gems_dropout.runtime.language import CompiledKernel, tl, triton
+from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.plan import ALIGNMENT, Drawn, Launch, TensorSpec, Unsigned
+from gems_dropout.runtime.private import triton_private
 
 TRITON_TYPES = {
     torch.float16: tl.float16,
@@ -29,6 +35,8 @@ _Constant = tl.constexpr
 _LEAVES = frozenset({TensorSpec, Drawn, float, Unsigned})
 
 _numbers = itertools.count()
+# That tenth of compiling is Python. It parses source and changes warning filters, which two threads may not do at once.
+_front_end_lock = fork_safe_lock()
 
 
 @functools.lru_cache(maxsize=None, typed=True)  # The values are the source's own few.
@@ -111,5 +119,19 @@ def compile_kernel(launch: Launch, gpu: object = None) -> CompiledKernel:
 
     signature = dict(zip(launch.kernel.arg_names, type_of(launch.arguments, ()), strict=True))
     options = {"num_warps": launch.warps, "enable_fp_fusion": launch.fuse_products, "maxnreg": launch.registers}
-    source = triton.compiler.ASTSource(launch.kernel, signature, constants, attributes)
-    return triton.compile(source, target=gpu, options=options)
+    with contextlib.ExitStack() as turn:
+        turn.enter_context(_front_end_lock)
+        source = triton.compiler.ASTSource(launch.kernel, signature, constants, attributes)
+        triton_private.after_front_end(source, turn.close)
+        return triton.compile(source, target=gpu, options=options)
+
+
+def compile_side_by_side(launches: Iterable[Launch], gpu: object) -> list[CompiledKernel | None]:
+    """For a `GPUTarget`. None stands for one that fails. No thread is left when this returns."""
+    with concurrent.futures.ThreadPoolExecutor(thread_name_prefix="gems_dropout compiler") as pool:
+        futures = [pool.submit(compile_kernel, each, gpu) for each in launches]
+        for future in futures:
+            with progress.preparing("kernel"):
+                while not concurrent.futures.wait([future], progress.TICK_SECONDS).done:
+                    progress.tick()
+    return [None if each.exception() else each.result() for each in futures]

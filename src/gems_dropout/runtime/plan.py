@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from gems_dropout.runtime.language import Kernel
+from gems_dropout.runtime.private.torch_private import is_fake
 
 Ints = tuple[int, ...]
 
@@ -201,4 +202,5 @@ class Draft:
 
 def spec_of(slot: int, tensor: torch.Tensor) -> TensorSpec:
     shape, needs_grad = tuple(tensor.shape), tensor.requires_grad and torch.is_grad_enabled()
-    return TensorSpec(slot, tensor.dtype, shape, tensor.stride(), tensor.data_ptr() % ALIGNMENT, needs_grad)
+    misalignment = 0 if is_fake(tensor) else tensor.data_ptr() % ALIGNMENT
+    return TensorSpec(slot, tensor.dtype, shape, tensor.stride(), misalignment, needs_grad)

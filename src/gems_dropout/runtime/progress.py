@@ -1,6 +1,6 @@
 """Tells the user of long waits, on stderr and from the first rank alone.
 
-It starts no thread, since the Python replayer could not draw beside one. So a line comes between two pieces of work.
+It starts no thread, since the Python replayer could not draw beside one. So long work calls `tick` now and then.
 """
 
 import collections
@@ -16,6 +16,7 @@ from gems_dropout.runtime.wording import counted
 
 QUIET_SECONDS = 2  # of waiting, after which a first line comes
 LINE_SECONDS = 5  # between later ones
+TICK_SECONDS = 0.25
 PAUSE_SECONDS = 1  # without a wait, after which the next one starts anew
 
 waits_begun = 0  # in this process
@@ -44,6 +45,15 @@ _spell = _Spell(-PAUSE_SECONDS)
 _open: list[str] = []
 
 
+def tick() -> None:
+    """Within `preparing`."""
+    _spell.ended = now = time.monotonic()
+    if now >= _spell.due:
+        _spell.due = now + LINE_SECONDS
+        done = " and ".join(counted(count, each) for each, count in _spell.done.items())
+        say(f"preparing for this step: {done} so far, in {now - _spell.began:.0f} s")
+
+
 @contextlib.contextmanager
 def preparing(noun: str) -> Iterator[None]:
     """Around compiling or capturing one such thing."""
@@ -52,13 +62,9 @@ def preparing(noun: str) -> Iterator[None]:
     if (now := time.monotonic()) - _spell.ended > PAUSE_SECONDS and not _open:
         _spell = _Spell(now)
     _open.append(noun)
+    _spell.done[noun] += 1
     try:
         yield
     finally:
         _open.remove(noun)
-        _spell.done[noun] += 1
-        _spell.ended = now = time.monotonic()
-        if now >= _spell.due:
-            _spell.due = now + LINE_SECONDS
-            done = " and ".join(counted(count, each) for each, count in _spell.done.items())
-            say(f"preparing for this step: {done} so far, in {now - _spell.began:.0f} s")
+        tick()

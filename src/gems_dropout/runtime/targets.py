@@ -7,14 +7,14 @@ import functools
 import os
 import struct
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from gems_dropout.runtime import language, progress
-from gems_dropout.runtime.compiling import compile_kernel, driver_parameters
+from gems_dropout.runtime import language
+from gems_dropout.runtime.compiling import compile_kernel, compile_side_by_side, driver_parameters
 from gems_dropout.runtime.language import CompiledKernel
 from gems_dropout.runtime.locks import fork_safe_lock
 from gems_dropout.runtime.plan import H100, Chip, Drawn, Launch, TensorSpec
@@ -107,6 +107,7 @@ class Gpu:
     def __init__(self) -> None:
         # By device and variant.
         self.kernels: dict[tuple, tuple[CompiledKernel, triton_private.Handle | None, struct.Struct]] = {}
+        self._ahead: dict[tuple, CompiledKernel | None] = {}  # Those are not loaded yet.
         self._was_seen = False
         self._waiting: list[Callable[[], None]] = []
 
@@ -177,12 +178,23 @@ class Gpu:
             return _empty_each(buffers, device)
         return [torch_private.empty_strided_cuda(shape, strides, dtype) for _, dtype, shape, strides, _, _ in buffers]
 
-    def load(self, launch: Launch, device: torch.device) -> LoadedLaunch:
+    def compile_ahead(self, launches: Iterable[Launch], device: torch.device) -> None:
+        """This only saves time. What fails here fails again in `load`, which has someone to tell."""
+        with contextlib.suppress(Exception), torch.cuda.device(device):
+            named = {(device, driver_parameters(each).variant): each for each in launches}
+            if new := {key: each for key, each in named.items() if key not in self.kernels and key not in self._ahead}:
+                gpu = language.triton.runtime.driver.active.get_current_target()
+                self._ahead.update(zip(new, compile_side_by_side(new.values(), gpu), strict=True))
+
+    def load(self, launch: Launch, device: torch.device, upcoming: Iterable[Launch]) -> LoadedLaunch:
+        """If its kernel has to be compiled, those that are `upcoming` are too."""
         variant, values, patches = driver_parameters(launch)
         kernel = self.kernels.get((device, variant))
         if kernel is None:
-            with progress.preparing("kernel"), torch.cuda.device(device):
-                compiled = compile_kernel(launch)
+            if (device, variant) not in self._ahead:
+                self.compile_ahead(upcoming, device)
+            with torch.cuda.device(device):
+                compiled = self._ahead.pop((device, variant), None) or compile_kernel(launch)
                 handle = triton_private.load(compiled, len(values))
             packing = struct.Struct("".join("d" if isinstance(value, float) else "Q" for value in values))
             kernel = self.kernels.setdefault((device, variant), (compiled, handle, packing))
@@ -300,7 +312,10 @@ class Interpreter:
     def allocate(self, buffers: Sequence[TensorSpec], device: torch.device) -> list[torch.Tensor]:
         return _empty_each(buffers, device)
 
-    def load(self, launch: Launch, device: torch.device) -> LoadedLaunch:
+    def compile_ahead(self, launches: Iterable[Launch], device: torch.device) -> None:
+        pass
+
+    def load(self, launch: Launch, device: torch.device, upcoming: Iterable[Launch]) -> LoadedLaunch:
         return LoadedLaunch(launch)
 
     def starter(self, loaded: LoadedLaunch, device: torch.device) -> Start:

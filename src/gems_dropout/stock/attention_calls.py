@@ -39,6 +39,14 @@ def _check_math(given: dict[str, Any]) -> None:
     require(not torch.is_autocast_enabled(target.device_type))
 
 
+def _real(value: Any) -> Any:
+    """Stock's choice of a backend takes no fake tensor."""
+    if not torch_private.is_fake(value):
+        return value
+    empty = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+    return empty.requires_grad_(value.requires_grad)
+
+
 class AttentionCall:
     """Its arguments by name: `given` has the real ones, and `described` a spec for each tensor."""
 
@@ -76,7 +84,7 @@ class AttentionCall:
 
     def cleared_as_stock_picks(self) -> SdpaCall:
         """For a call of SDPA itself."""
-        backend = torch_private.sdpa_backend(**self.given)
+        backend = torch_private.sdpa_backend(**{name: _real(each) for name, each in self.given.items()})
         require(backend != "CUDNN_ATTENTION", reasons.CUDNN)
         require(backend in Backend.__members__)
         return self.cleared(Backend[str(backend)])

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from gems_dropout.runtime.compiling import constant
 from gems_dropout.runtime.floats import narrow
 from gems_dropout.runtime.language import KernelArgument, tl, triton
-from gems_dropout.runtime.plan import TensorSpec
+from gems_dropout.runtime.plan import ALIGNMENT, TensorSpec
 from gems_dropout.tiling.indexing import Steps, offset_of, step_constant, steps
 from gems_dropout.tiling.rows import row_runs
-from gems_dropout.tiling.strides import Ints
+from gems_dropout.tiling.strides import Ints, Run
 from gems_dropout.tiling.vectors import MAX_WIDTH
 
 
@@ -34,13 +34,14 @@ def broadcast_to(tensor: TensorSpec, shape: Ints) -> TensorSpec:
     return tensor._replace(shape=shape, strides=strides)
 
 
-def matrices(tensor: TensorSpec, *, repeats_last_row: bool = False) -> Matrices:
+def matrices(tensor: TensorSpec, *, repeats_last_row: bool = False, least_runs: int = 1) -> Matrices:
     (rows, columns), (row_stride, column_stride) = tensor.shape[-2:], tensor.strides[-2:]
     runs = row_runs(tensor.shape[:-1], tensor.strides[:-1])
-    unit = math.gcd(MAX_WIDTH, columns, row_stride, *[run.stride for run in runs]) if column_stride == 1 else 1
+    widest = min(MAX_WIDTH, ALIGNMENT // tensor.dtype.itemsize)
+    unit = math.gcd(widest, columns, row_stride, *[run.stride for run in runs]) if column_stride == 1 else 1
     return Matrices(
         pointer=tensor,
-        starts=steps(runs, unit),
+        starts=steps([*runs, *[Run(1, 0)] * (least_runs - len(runs))], unit),
         rows=rows,
         shares_rows=constant(not row_stride),
         repeats_last_row=constant(repeats_last_row),

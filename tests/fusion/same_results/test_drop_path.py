@@ -224,11 +224,11 @@ def test_under_transforms_the_librarys_code_runs(launches, make):
 @pytest.mark.parametrize("skips", [False, True])
 @pytest.mark.parametrize("direction", ["_kernel", "_backward_kernel"])
 def test_a_kernel_that_cannot_be_loaded_changes_no_result(monkeypatch, direction, skips):
-    def load(launch, device, load=target.load):
+    def load(launch, *rest, load=target.load):
         if launch.kernel.fn.__name__ == f"drop_path_add{direction}":
             failures.append(launch)
             raise RuntimeError("planted")
-        return load(launch, device)
+        return load(launch, *rest)
 
     model, failures = seeded(Residual), []
     monkeypatch.setattr(target, "load", load)

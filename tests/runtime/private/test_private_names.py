@@ -1,5 +1,6 @@
 """The private names of PyTorch and Triton are there, and their absence would do no harm."""
 
+import inspect
 import sys
 import threading
 import warnings
@@ -245,3 +246,13 @@ def test_a_scripted_graph_shows_its_owner_and_arguments_and_can_be_run():
 def test_a_loops_bound_becomes_an_int():
     bound = tl.tensor(interpreter.TensorHandle(np.array([3], np.int32), tl.int32), tl.int32)
     assert triton_private.loop_bound(bound) == triton_private.loop_bound(3) == 3
+
+
+def test_tritons_front_end_has_the_name_that_is_waited_for():
+    assert "src.make_ir(" in inspect.getsource(triton.compile) and hasattr(triton.compiler.ASTSource, "make_ir")
+
+
+def test_fake_tensors_are_told_from_real_ones():
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.empty(1)
+    assert torch_private.is_fake(fake) and not any(map(torch_private.is_fake, (torch.empty(1), None)))

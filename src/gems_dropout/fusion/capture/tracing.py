@@ -18,6 +18,7 @@ from gems_dropout.fusion.capture.compiled_branches import BranchCompiler
 from gems_dropout.fusion.capture.graphs import Call, CapturedGraph
 from gems_dropout.fusion.capture.guards import own_guard
 from gems_dropout.fusion.capture.inductor import Unsuited, compiled_program
+from gems_dropout.fusion.capture.lookahead import compile_kernels_of
 from gems_dropout.fusion.capture.outlines import Outliner
 from gems_dropout.fusion.capture.peepholes import apply_peepholes
 from gems_dropout.fusion.catalogue import patterns_for
@@ -27,6 +28,7 @@ from gems_dropout.fusion.matching.operations import is_opaque, operation_of
 from gems_dropout.fusion.matching.subgraphs import Program, program_of, subgraph
 from gems_dropout.fusion.matching.switches import undone
 from gems_dropout.fusion.settings import Settings
+from gems_dropout.runtime import progress
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.private import dynamo_private, torch_private
 from gems_dropout.runtime.replayers.callers import as_stock
@@ -72,6 +74,7 @@ class _Rules(dynamo_private.Rules):
         self._module, self._settings, self._hidden = module, settings, hidden
         self.instructions, self.refusal = 0, list[str]()
         self.graph, self.text, self.outliner = Graph(), "", Outliner(module)
+        self.is_by_inductor = False
         self.has_picked_backend = False  # of an SDPA that drops, once and for all
 
     @contextlib.contextmanager
@@ -97,6 +100,7 @@ class _Rules(dynamo_private.Rules):
         return bool(_TAKES_A_RATE.fullmatch(getattr(target, "__name__", None) or str(target)))
 
     def count_instruction(self) -> None:
+        progress.tick()
         self.instructions += 1
         if self.instructions > MAX_INSTRUCTIONS:
             self.refusal.append(f"it runs more than {MAX_INSTRUCTIONS:,} instructions of Python")
@@ -112,7 +116,7 @@ class _Rules(dynamo_private.Rules):
                     raise Declined(reason) from None
             self.outliner.note_shortfall(reason)
             return None
-        self.outliner = outliner
+        self.outliner, self.is_by_inductor = outliner, True
         self.has_picked_backend = any(operation_of(each).name == "sdpa" for each in module.graph.nodes)
         return program
 
@@ -166,6 +170,8 @@ def trace(call: Call, settings: Settings, history: dict, hidden: type) -> Captur
     writes_inputs = any(each.writers for each in memory_of(inputs))
     if writes_inputs and (frame.has_side_effects or _handles_errors(frame.traced_code)):
         return Declined("it writes its inputs or buffers, so it could not run again to deal with an error")
+    if not rules.is_by_inductor:
+        compile_kernels_of(rules.graph)
     classes = {type(each) for each in call.arguments[0].modules()}
     return CapturedGraph(
         run=frame.call,

@@ -15,6 +15,8 @@ from gems_dropout.fusion.matching.switches import SWITCHES, undone
 from gems_dropout.runtime.floats import autocast_type
 from gems_dropout.runtime.private import dynamo_private, inductor_private, torch_private
 
+Hint = Callable[[Any], Any]  # gives a plain number for a symbolic one
+
 
 class AtenOp(NamedTuple):
     overload: Any
@@ -58,13 +60,13 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-def _fake(value: Any) -> Any:
+def _fake(value: Any, hint: Hint = dynamo_private.hint) -> Any:
     """None for what only opaque nodes can use."""
     if not inductor_private.is_plain_value(value):
         return None
     if not isinstance(value, Tensor):
-        return dynamo_private.hint(value)
-    shape, strides = ([*map(dynamo_private.hint, each)] for each in (value.shape, value.stride()))
+        return hint(value)
+    shape, strides = ([*map(hint, each)] for each in (value.shape, value.stride()))
     fake = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
     return fake.requires_grad_(value.requires_grad)
 
@@ -106,19 +108,21 @@ def dry_run(graph: Graph, inputs: Sequence[object], *, change: Callable[[Node, A
             return [*given, *steps()]
 
 
+def evaluated(node: Node, size: Hint, number: Hint) -> Any:
+    """In a fake mode. The matcher may have added the node."""
+    if (known := example(node)) is None:
+        return _call(node, *map_arg((node.args, node.kwargs), lambda each: evaluated(each, size, number)))
+    return map_aggregate(known, lambda each: _fake(each, size) if isinstance(each, Tensor) else number(each))
+
+
 def dry_value(value: Any) -> Any:
-    """A fake tensor, or a number to which the graph is then pinned. The matcher may have added its nodes."""
-
-    def evaluated(node: Node, number: Callable[[Any], Any]) -> Any:
-        if (known := example(node)) is None:
-            return _call(node, *map_arg((node.args, node.kwargs), lambda each: evaluated(each, number)))
-        return _fake(known) if isinstance(known, Tensor) else number(known)
-
+    """A fake tensor, or a number to which the graph is then pinned."""
     if not isinstance(value, Node):
         return value
+    hint = dynamo_private.hint
     with dynamo_private.fake_mode(), torch.enable_grad():
-        result = evaluated(value, dynamo_private.hint)
-        return result if isinstance(result, Tensor) else evaluated(value, dynamo_private.pinned)
+        result = evaluated(value, hint, hint)
+        return result if isinstance(result, Tensor) else evaluated(value, hint, dynamo_private.pinned)
 
 
 def saved_by_stock(graph: Graph) -> set[Node]:

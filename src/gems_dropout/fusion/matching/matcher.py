@@ -57,6 +57,7 @@ def _put_in(match: Match, replacement: Replacement, name: str, later_patterns: S
     graph, call, draws_on = match.root.graph, FusedCall(name, []), effects_of(match.draw).draws_on
     fused = graph.call_function(replacement.run, kwargs=dict(replacement.operands))
     fused.meta = {**match.draw.meta, "effects": dataclasses.replace(effects_of(match.draw), writes=frozenset())}
+    fused.meta["takes_fakes"] = replacement.takes_fakes
     chosen = _with_fallback(fused, call, match, later_patterns) if replacement.may_decline else fused
     for at, result in enumerate((match.root, *match.exposed)):
         new = graph.call_function(operator.getitem, (chosen, at)) if match.exposed else chosen

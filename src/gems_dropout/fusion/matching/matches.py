@@ -97,6 +97,7 @@ class Replacement(NamedTuple):
     run: Callable[..., object]
     operands: Mapping[str, Any]
     may_decline: bool = True
+    takes_fakes: bool = True  # It does nothing but PyTorch's ops ahead of its one planned call.
 
 
 class Pattern(NamedTuple):

@@ -64,14 +64,6 @@ def _as_eagerly(operands: Any, pattern: Pattern, match: Match) -> _Decided | Non
     return _Decided(call, given, "dropout", dropped)
 
 
-def _real(value: Any) -> Any:
-    """Stock's choice of a backend takes no fake tensor."""
-    if not isinstance(value, Tensor):
-        return value
-    empty = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
-    return empty.requires_grad_(value.requires_grad)
-
-
 def _sdpa(pattern: Pattern, match: Match) -> _Decided:
     def as_taken(tensor: Node | None, *, dtype: torch.dtype | None) -> Node | None:
         is_cast = tensor and match.autocast and dtype not in (torch.bool, torch.float64)
@@ -79,7 +71,7 @@ def _sdpa(pattern: Pattern, match: Match) -> _Decided:
 
     mask_dtype = match.mask and example(match.mask).dtype
     factors = [as_taken(each, dtype=example(each).dtype) for each in (match.q, match.k, match.v)]
-    tensors = [_real(dry_value(each)) for each in (*factors, as_taken(match.mask, dtype=mask_dtype))]
+    tensors = [dry_value(each) for each in (*factors, as_taken(match.mask, dtype=mask_dtype))]
     causal, scale, gqa = map(dry_value, (match.causal, match.scale, match.gqa))
     with torch.set_grad_enabled(example(match.root).requires_grad):
         _, picked = sdpa.cleared([*tensors, hint(example(match.p)), causal, scale, gqa])

@@ -6,6 +6,7 @@ from typing import Any, Generic
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from gems_dropout.fusion.matching.effects import memory_of
 from gems_dropout.fusion.matching.formulas import term_of
@@ -15,7 +16,7 @@ from gems_dropout.fusion.matching.operations import example, is_tensor
 from gems_dropout.fusion.patterns import attention_steps
 from gems_dropout.fusion.patterns.attention_steps import Operand, Steps, saved_mask, steps_of, weights_in_product
 from gems_dropout.fusion.patterns.returned_weights import Attended, output_made_from_weights
-from gems_dropout.ops.attention.problem import MAX_WIDTH, Problem
+from gems_dropout.ops.attention.problem import MAX_WIDTH
 from gems_dropout.ops.common.structs import Struct, T
 from gems_dropout.ops.fused.softmax_dropout_matmul import FOLDED_ATTENTION, FoldedCall
 from gems_dropout.ops.fused.softmax_dropout_matmul.folded import Folding
@@ -46,7 +47,7 @@ class _Attended(Folding, Struct, Generic[T]):
     def as_call(self: "_Attended[TensorSpec]", device: torch.device) -> StandingIn:
         if not 0 < self.values.shape[-1] <= MAX_WIDTH:
             raise Declined(f"its values are empty, or more than {MAX_WIDTH} wide")
-        problem = Problem(self.shape, self.values.shape[-1], self.dtype, self.tf32)
+        problem = self.problem(self.values.shape[-1])
         count = (self.scale != 1) + sum(each is not None for each in (self.bias, self.second_bias, self.mask))
         check_speed(Work(problem, target.chip(device), folded_steps=count, dropped_dtype=self.dropped_dtype))
         steps = self.replaced(filler=rounded(self.filler, self.filler_dtype))
@@ -106,13 +107,13 @@ def _replacement(match: Match) -> Replacement | None:
     if any(each.writers for each in memory_of(match.exposed)):  # Stock may save these very weights.
         return None
     bias, second_bias, *_ = *steps.biases, None, None
-    dtype = example(match.root).dtype
+    dtype, shape = example(match.root).dtype, shape_of(weights_in_product(match))
     operands = {
         "p": match.p,
         "input": match.scores,
         "values": match.values,
         "copies_values": match.needs_copy(match.values),
-        "shape": shape_of(weights_in_product(match)),
+        "shape": shape,
         "scale": steps.scale(match),
         **_with_frame("bias", bias),
         **_with_frame("second_bias", second_bias),
@@ -123,6 +124,7 @@ def _replacement(match: Match) -> Replacement | None:
         "weights_dtype": example(returned).dtype if returned else None,
         "dtype": dtype,
         "tf32": uses_tf32(dtype),
+        "has_changing_lengths": any(isinstance(each, Node) for each in shape[-2:]),
     }
     return Replacement(softmax_dropout_matmul, operands)
 

@@ -78,7 +78,7 @@ def _replacement(new_compiler: Callable[[], Compiler] | None, match: Match) -> R
     operands = drop_path.operands_of(match, match.root) or {}
     del operands["input"]
     skipper = Skipper(branch, example(match.product).dtype)
-    return Replacement(skipper.branch_on_kept_samples, {"inputs": inputs, **operands})
+    return Replacement(skipper.branch_on_kept_samples, {"inputs": inputs, **operands}, takes_fakes=False)
 
 
 def patterns(new_compiler: Callable[[], Compiler] | None) -> list[Pattern]:

@@ -187,7 +187,8 @@ class Attention(NamedTuple):
             keys=gradients.keys,
             shared_bias=None if is_whole else bias,
         )
-        incoming = Incoming(problem.factor(self._aligned(grad)), None, has_weights=constant(False))
+        # One kernel then takes it whether or not its heads have been transposed, and so can be compiled ahead.
+        incoming = Incoming(problem.factor(self._aligned(grad), least_runs=2), None, has_weights=constant(False))
         launcher = Launcher(draft, self.mask, problem)
         launcher.backward(
             wanted,

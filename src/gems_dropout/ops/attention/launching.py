@@ -72,7 +72,7 @@ class Launcher(NamedTuple):
         if self.problem.depth:
             return logits
         fraction, exponent = math.frexp(logits.scale or 0)
-        is_ragged = bool(self.problem.shape[-1] % tiling.keys)
+        is_ragged = self.problem.has_changing_lengths or bool(self.problem.shape[-1] % tiling.keys)
         return logits._replace(
             is_scale_exact=constant(fraction == 0.5 and exponent <= 0), is_ragged=constant(is_ragged)
         )

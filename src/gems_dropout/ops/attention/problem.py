@@ -40,6 +40,7 @@ class Problem(NamedTuple):
     depth: int = 0  # the head dimension of the queries and keys, unless the scores are given
     diagonal: int | None = None  # Query `i` sees the keys up to `i + diagonal`.
     group: int = 1  # how many heads of queries share one of keys and values
+    has_changing_lengths: bool = False  # Its kernels then suit all lengths that are aligned alike.
 
     @property
     def block_width(self) -> int:
@@ -81,9 +82,9 @@ class Problem(NamedTuple):
     def matrices(self, tensor: TensorSpec) -> Matrices:
         return matrices(self.per_matrix(tensor))
 
-    def factor(self, tensor: TensorSpec) -> Matrices:
+    def factor(self, tensor: TensorSpec, *, least_runs: int = 1) -> Matrices:
         """With a row for each query or key. A product's kernels mask all that lies beyond those."""
         if not self.depth:
             return self.matrices(tensor)
-        place = matrices(self.per_matrix(tensor), repeats_last_row=True)
+        place = matrices(self.per_matrix(tensor), repeats_last_row=True, least_runs=least_runs)
         return place._replace(columns_in_units=constant(place.columns_in_units))

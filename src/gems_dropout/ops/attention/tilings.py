@@ -86,6 +86,8 @@ def _is_large(chip: Chip) -> bool:
 
 def trimmed(tiling: Tiling, problem: Problem) -> Tiling:
     """No larger than a matrix needs."""
+    if problem.has_changing_lengths:
+        return tiling
     queries, keys = map(next_power_of_2, problem.shape[-2:])
     queries, keys = min(tiling.queries, max(queries, LEAST_BLOCK)), min(tiling.keys, max(keys, WORD.value))
     return tiling._replace(queries=queries, keys=keys)

@@ -39,6 +39,11 @@ class Product(NamedTuple):
     def dtype(self) -> torch.dtype:
         return torch.promote_types(self.left.dtype, self.right.dtype)
 
+    def block_for(self, size: int, most: int) -> int:
+        """Only the least size, the rank, gets a smaller one. Kernels then suit any number of tokens."""
+        is_rank = size == min(*self.left.shape, *self.right.shape)
+        return min(most, max(next_power_of_2(size), LEAST_BLOCK)) if is_rank else most
+
 
 class Tiling(NamedTuple):
     rows: int
@@ -54,9 +59,9 @@ class Tiling(NamedTuple):
         return self.inner * (self.stages * sizes + terms)
 
     def fitted(self, chip: Chip, product: Product) -> "Tiling":
-        """No deeper than the product, and within the chip's shared memory."""
-        tiling = self._replace(inner=min(self.inner, _block(product.left.shape[1])))
-        if tiling.inner >= product.left.shape[1]:
+        """No deeper than the rank, and within the chip's shared memory."""
+        tiling = self._replace(inner=product.block_for(product.left.shape[1], self.inner))
+        if product.block_for(product.left.shape[1], 2 * self.inner) <= self.inner:
             tiling = tiling._replace(stages=1)
         while tiling.shared_bytes(product) > chip.shared_memory_bytes and tiling.stages > 1:
             tiling = tiling._replace(stages=tiling.stages - 1)
@@ -65,10 +70,6 @@ class Tiling(NamedTuple):
 
 # By the bytes in an element of the right factor.
 TILINGS = {2: Tiling(64, 128, 64, stages=3), 4: Tiling(64, 128, 32, stages=3)}
-
-
-def _block(size: int) -> int:
-    return max(next_power_of_2(size), LEAST_BLOCK)
 
 
 def factor_type(chip: Chip, stored: torch.dtype, dtype: torch.dtype) -> torch.dtype:
@@ -102,7 +103,7 @@ def _by_kernel(draft: Draft, output: TensorSpec, product: Product) -> None:
         output, addend = transposed(output), addend and transposed(addend)
     left, right, (rows, columns) = product.left, product.right, output.shape
     tiling = TILINGS[right.dtype.itemsize]
-    tiling = tiling._replace(rows=min(tiling.rows, _block(rows))).fitted(chip, product)
+    tiling = tiling._replace(rows=product.block_for(rows, tiling.rows)).fitted(chip, product)
     row_blocks, column_blocks = cdiv(rows, tiling.rows), cdiv(columns, tiling.columns)
     runs = min(PROGRAMS * chip.multiprocessors // (row_blocks * column_blocks), left.shape[1] // LEAST_RUN)
     passes = cdiv(left.shape[1], tiling.inner * (1 if addend else max(runs, 1)))

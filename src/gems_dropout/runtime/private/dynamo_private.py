@@ -228,6 +228,11 @@ def _own_globals(find: Callable[..., Any], translator: Any, name: str) -> Any:
     return scope, VariableBuilder(translator, source)(scope), DictGetItemSource(source, name)
 
 
+def saving_nothing() -> contextlib.AbstractContextManager:
+    """A checkpoint must not hear of fake tensors."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
+
+
 @contextlib.contextmanager
 def _tracing_by(rules: Rules, history: dict) -> Iterator[None]:
     wrap, run, find = VariableBuilder._wrap, utils.run_node, InliningInstructionTranslator.get_globals_source_and_value
@@ -249,8 +254,7 @@ def _tracing_by(rules: Rules, history: dict) -> Iterator[None]:
         compile_context(CompileContext(CompileId(frame_id=0, frame_compile_id=0))),
         torch._C._PreserveDispatchKeyGuard(),
         torch.set_grad_enabled(torch.is_grad_enabled()),
-        # A checkpoint must not hear of fake tensors.
-        torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing),
+        saving_nothing(),
     ):
         yield
 
@@ -348,6 +352,13 @@ def hint(number: Any) -> Any:
     if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
         return number
     return number.node.pytype(number.node.hint)
+
+
+def hint_with(values: Sequence[tuple[torch.SymInt, int]], number: Any) -> Any:
+    """The same, if those symbols had those values."""
+    if not isinstance(number, torch.SymInt):
+        return hint(number)
+    return int(number.node.expr.subs([(symbol.node.expr, value) for symbol, value in values]))
 
 
 def pinned(number: Any) -> Any:

@@ -96,6 +96,13 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
     return CAN_INSPECT_CALLS and type(tensor) in PLAIN_CLASSES and not _keys_of(tensor).raw_repr() & UNUSUAL_KEYS
 
 
+_FakeTensor = _find("_subclasses.FakeTensor")
+
+
+def is_fake(value: object) -> bool:
+    return type(value) is _FakeTensor
+
+
 def is_plain_thread() -> bool:
     """False under a dispatch mode, a tracer, a `torch.func` transform or forward AD."""
     return CAN_INSPECT_CALLS and not _thread_keys().raw_repr() & UNUSUAL_KEYS and _forward_ad._current_level < 0

@@ -33,6 +33,20 @@ def load(compiled: CompiledKernel, parameters: int) -> Handle | None:
         return None
 
 
+def after_front_end(source: Any, callback: Callable[[], None]) -> None:
+    """Compiling this `ASTSource` will call back once its Python has become Triton's IR."""
+    if not (make_ir := getattr(type(source), "make_ir", None)):
+        return
+
+    def make_ir_and_call_back(*arguments: object) -> object:
+        del source.make_ir
+        module = make_ir(source, *arguments)
+        callback()
+        return module
+
+    source.make_ir = make_ir_and_call_back
+
+
 def launches_are_hooked() -> bool:
     """Whether a profiler wants to see each launch. A hook is a chain of functions, a function, or None."""
     first, last = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook

@@ -1,9 +1,10 @@
 """From a call to its plan with the kernels loaded on a device, and what either replayer calls back for."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,10 +36,23 @@ def draft_for(*arguments: object) -> tuple[Draft, list[Any]]:
     return Draft(target.chip(device), device, len(arguments), is_captured=target.is_capturing(device)), described
 
 
-def _load(launch: Launch, device: torch.device) -> LoadedLaunch:
+def launches_of(plan: Plan, device: torch.device) -> Iterator[Launch]:
+    """Its own, and then its backward's if each gradient comes laid out as its result is."""
+    yield from (each for each in plan.launches if isinstance(each, Launch))
+    if derivative := plan.derivative:
+        grads = [each if each in plan.results else None for each in derivative.outputs]
+        given = [
+            each and each._replace(slot=at, needs_grad=False) for at, each in enumerate((*grads, *derivative.saved))
+        ]
+        draft = Draft(target.chip(device), device, len(given), is_captured=target.is_capturing(device))
+        with contextlib.suppress(Declined):
+            yield from launches_of(derivative.plan(draft, *given), device)
+
+
+def _load(launch: Launch, plan: Plan, device: torch.device) -> LoadedLaunch:
     if not failed_variants or (device, driver_parameters(launch).variant) not in failed_variants:
         try:
-            return target.load(launch, device)
+            return target.load(launch, device, launches_of(plan, device))
         except Exception as error:
             failed_variants.add((device, driver_parameters(launch).variant))
             if type(error) not in _warned_of:
@@ -87,7 +101,7 @@ def _plan_backward(derivative: Derivative, *arguments: torch.Tensor | None) -> P
 class LoadedPlan:
     def __init__(self, plan: Plan, device: torch.device, counted_as: str = "dropout") -> None:
         self.plan, self.device, self._counted_as = plan, device, counted_as
-        self.launches = [each if isinstance(each, AtenCall) else _load(each, device) for each in plan.launches]
+        self.launches = [each if isinstance(each, AtenCall) else _load(each, plan, device) for each in plan.launches]
 
     @functools.cached_property
     def _starters(self) -> dict[int, Start]:

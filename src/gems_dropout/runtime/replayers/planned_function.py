@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -25,6 +26,29 @@ def _has_served_tensor(arguments: tuple) -> bool:
 def _is_foreign_float(argument: object) -> bool:
     """A signature holds only Python's own."""
     return type(argument) is not float and isinstance(argument, (float, np.floating))
+
+
+class _Thread(threading.local):
+    is_planning = False
+
+
+_thread = _Thread()
+
+
+class _Planned(BaseException):
+    """Its argument is the plan."""
+
+
+def plan_of(call: Callable[[], object]) -> Plan | None:
+    """That of the first `PlannedFunction` that `call` gives fake tensors. It stops there, and may raise `Declined`."""
+    try:
+        _thread.is_planning = True
+        call()
+    except _Planned as planned:
+        return planned.args[0]
+    finally:
+        _thread.is_planning = False
+    return None
 
 
 class PlannedFunction:
@@ -64,8 +88,13 @@ class PlannedFunction:
             return self(source, *arguments)
         else:
             result = self.in_python(source, *arguments)
-        if result is NOT_PLAIN and any(map(_is_foreign_float, arguments)):
+        if result is not NOT_PLAIN:
+            return result
+        if any(map(_is_foreign_float, arguments)):
             return self(source, *[float(each) if _is_foreign_float(each) else each for each in arguments])  # type: ignore[arg-type]
+        if _thread.is_planning:
+            with torch_private.dispatch_modes_removed():
+                raise _Planned(self._decide_on_target(source, *arguments))
         return result
 
     def _decide_on_target(self, *arguments: object) -> Plan:

@@ -11,6 +11,7 @@ from typing import Generic
 import torch
 from torch import Tensor
 
+from gems_dropout.ops.attention.problem import Problem
 from gems_dropout.ops.common.structs import T
 from gems_dropout.ops.fused.description import BackwardCall, Drop, ForwardCall, Result, Results
 from gems_dropout.ops.fused.softmax_dropout_matmul.formulas import precise_results, through_softmax
@@ -39,6 +40,10 @@ class Folding:
     weights_dtype: torch.dtype | None  # None if they are not returned
     dtype: torch.dtype  # of the product
     tf32: bool
+    has_changing_lengths: bool
+
+    def problem(self, width: int) -> Problem:
+        return Problem(self.shape, width, self.dtype, self.tf32, has_changing_lengths=self.has_changing_lengths)
 
 
 @dataclasses.dataclass

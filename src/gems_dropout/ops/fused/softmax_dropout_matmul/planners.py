@@ -106,7 +106,7 @@ def folded_forward(draft: Draft, mask: Mask, call: FoldedCall[TensorSpec], outpu
         second_bias=_matrices(call.second_bias, steps.second_bias_frame),
     )
     written = Written(dropped=_matrices(weights), signed=_matrices(signed))
-    launcher = Launcher(draft, mask, Problem(steps.shape, output.shape[-1], steps.dtype, steps.tf32))
+    launcher = Launcher(draft, mask, steps.problem(output.shape[-1]))
     launcher.forward(output, written, _precise(precise_steps, precise_units), logits, call.values)
 
 
@@ -114,7 +114,7 @@ def folded_backward(draft: Draft, mask: Mask, call: FoldedBackward[TensorSpec], 
     if call.grad_signed:
         raise Declined("only the formula takes a second derivative")
     steps, (grad_input, grad_values, grad_bias, grad_second_bias) = call.steps, results
-    Launcher(draft, mask, Problem(steps.shape, call.grad.shape[-1], steps.dtype, steps.tf32)).backward(
+    Launcher(draft, mask, steps.problem(call.grad.shape[-1])).backward(
         Wanted(grad_values, [(grad_bias, steps.bias_frame), (grad_second_bias, steps.second_bias_frame)], grad_input),
         _incoming(call.grad, call.grad_weights),
         _precise(call.precise_steps, call.precise_units),
