@@ -18,12 +18,14 @@ import triton
 from tqdm import tqdm
 
 import gems_dropout
-from benchmark import compiled, host, inductor, kernels, plots, report, sdpa_calls, sdpa_steps, steps, targets
+from benchmark import compiled, host, inductor, jobs, kernels, plots, report, sdpa_calls, sdpa_steps, steps, targets
 from benchmark.cases import CASES, FULL_SIZE
 from benchmark.contenders import OURS, peer_versions
 from benchmark.kernels import Job
+from benchmark.workloads import LIBRARIES
 
-PARTS = ("host", "steps", "compiled", "inductor", "ranks", "attention", "sdpa_calls", "sdpa_steps", "kernels", "sweep")
+OF_MODELS = ("host", "steps", "jobs", "compiled", "inductor")
+PARTS = (*OF_MODELS, "ranks", "attention", "sdpa_calls", "sdpa_steps", "kernels", "sweep")
 
 
 def _jobs(part: str, pattern: str) -> list[Job]:
@@ -34,15 +36,15 @@ def _jobs(part: str, pattern: str) -> list[Job]:
     return [Job(case.name, "bfloat16", 2**power, True) for case in cases if case.swept for power in range(10, 31, 2)]
 
 
-def _compile_in_parallel(warm_up: Callable, jobs: list) -> None:
+def _compile_in_parallel(warm_up: Callable, items: list) -> None:
     workers = min(os.cpu_count() or 1, 12, torch.cuda.mem_get_info()[0] // (6 * 2**30)) or 1
     with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        list(tqdm(pool.map(warm_up, jobs), "compiling", len(jobs)))
+        list(tqdm(pool.map(warm_up, items), "compiling", len(items)))
 
 
 def _machine() -> dict[str, str]:
     ours = {"PyTorch": torch.__version__, "Triton": triton.__version__, OURS: gems_dropout.__version__}
-    libraries = filter(importlib.util.find_spec, ("transformers", "peft", "timm"))
+    libraries = filter(importlib.util.find_spec, ("transformers", "peft", "timm", *LIBRARIES.values()))
     models = {name: importlib.metadata.version(name) for name in libraries}
     return {"GPU": torch.cuda.get_device_name(), **ours, **peer_versions(), **models}
 
@@ -60,18 +62,18 @@ def _measure(parts: list[str], pattern: str, file: Path, commit: str) -> None:
     run = {"commit": commit, **_machine()}
     if not gems_dropout.runtime.is_native():
         print("These figures are the Python replayer's.", file=sys.stderr)
-    jobs = {part: _jobs(part, pattern) for part in ("ranks", "attention", "kernels", "sweep") if part in parts}
+    cases = {part: _jobs(part, pattern) for part in ("ranks", "attention", "kernels", "sweep") if part in parts}
 
     def matching(names: Iterable[str]) -> list[str]:
         return [name for name in names if pattern in name]
 
-    if all_jobs := [job for each in jobs.values() for job in each]:
+    if all_jobs := [job for each in cases.values() for job in each]:
         # Other sizes share these kernels. The fused cases, which take longest, start first.
         all_jobs = [job for job in reversed(all_jobs) if job.count <= 2**16 or job.count == FULL_SIZE]
         _compile_in_parallel(kernels.warm_up, all_jobs)
     for part in parts:
-        if part == "host":
-            results[part] = host.measure()
+        if whole := {"host": host, "jobs": jobs}.get(part):
+            results[part] = whole.measure()
         elif part == "compiled":
             results[part] = compiled.measure(matching(compiled.MODELS))
         elif part == "inductor":
@@ -86,7 +88,7 @@ def _measure(parts: list[str], pattern: str, file: Path, commit: str) -> None:
             results[part] += compiled.measure(matching(compiled.SDPA_MODELS))
         else:
             measure, items = (
-                (steps.measure, matching(steps.MODELS)) if part == "steps" else (kernels.measure, jobs[part])
+                (steps.measure, matching(steps.MODELS)) if part == "steps" else (kernels.measure, cases[part])
             )
             results[part] = [row for item in tqdm(items, part) for row in measure(item)]
         results.setdefault("runs", {})[part] = run

@@ -247,6 +247,7 @@ def markdown(results: dict) -> str:
         "steps": step_tables,
         "compiled": compiled_tables,
         "inductor": inductor_table,
+        "jobs": lambda rows: _table(["Whole jobs", "Found"], [[row["figure"], f"{row['found']:.1f}"] for row in rows]),
         "host": host_table,
     }
     runs = [f"{part}: " + ", ".join(map(" ".join, run.items())) for part, run in results["runs"].items()]

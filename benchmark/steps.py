@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import gc
+import importlib.util
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ import gems_dropout
 from benchmark import timing
 from benchmark.contenders import COMPILED, CUDNN, OURS, STOCK, WITHOUT_CUDNN, enabled
 from benchmark.networks import hand_written_encoder
-from benchmark.workloads import WORKLOADS, Workload
+from benchmark.workloads import LIBRARIES, WORKLOADS, Workload
 from gems_dropout.fusion.entries import MARK
 from gems_dropout.fusion.marks import Mark
 
@@ -28,7 +29,7 @@ FUSED = "fused modules"
 DROPOUT_OFF = "stock, dropout off"
 VARIANTS = (STOCK, STOCK_AGAIN, OURS, FUSE, RECOMPUTED, DROPOUT_OFF)
 HAND_WRITTEN = "hand-written encoder 32x512"
-MODELS = [*WORKLOADS, HAND_WRITTEN]
+MODELS = [name for name in (*WORKLOADS, HAND_WRITTEN) if importlib.util.find_spec(LIBRARIES.get(name, "torch"))]
 LOSS_TOLERANCE = 2**-7  # two steps of bf16
 TURN_SECONDS = 0.15
 TURNS = 12
@@ -90,18 +91,21 @@ class Trainer:
         with torch.autocast("cuda", torch.bfloat16, enabled=self.workload.autocast), recomputing:
             return self.loss()
 
+    def step(self, variant: str) -> None:
+        if self.workload.choose_batch:
+            self.workload.choose_batch(self._steps_done[variant])
+        self._steps_done[variant] += 1
+        self.forward(variant).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
     def seconds(self, variant: str, steps: int) -> float:
         """For each of several steps, run back to back."""
         with self._switched(variant):
             torch.cuda.synchronize()
             started = time.perf_counter()
             for _ in range(steps):
-                if self.workload.choose_batch:
-                    self.workload.choose_batch(self._steps_done[variant])
-                self._steps_done[variant] += 1
-                self.forward(variant).backward()
-                self.optimizer.step()
-                self.optimizer.zero_grad()
+                self.step(variant)
             torch.cuda.synchronize()
             return (time.perf_counter() - started) / steps
 

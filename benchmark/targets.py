@@ -23,6 +23,9 @@ STEPS = {  # time and peak over stock's
     ("lora r128, no autocast", FUSE): (0.70, 0.75),
     ("lora r16 1x512", FUSE): (0.68, 0.96),
     ("roberta lora r64 fp32", FUSE): (0.95, 0.78),
+    ("qlora, bf16 adapters", FUSE): (0.90, None),
+    ("lora, bf16 adapters", FUSE): (0.85, None),
+    ("lora with Liger", FUSE): (0.74, None),
     ("encoder 128x256", FUSE): (0.85, 0.74),
     ("bert 32x512", FUSE): (0.93, 0.97),
     ("bert 32x128", FUSE): (0.95, 0.98),
@@ -98,6 +101,10 @@ def _inductor(rows: list[dict]) -> Iterator[Figure]:
         yield Figure(f"{name}, inductor=True, first step", ours["first_step_seconds"], inductor.FIRST_STEP_TARGET)
 
 
+def _jobs(rows: list[dict]) -> Iterator[Figure]:
+    yield from (Figure(row["figure"], row["found"], row["target"]) for row in rows)
+
+
 def _kernels(rows: list[dict]) -> Iterator[Figure]:
     for row in rows:
         case = CASES[row["case"]]
@@ -154,6 +161,7 @@ def verdict(results: dict) -> str:
         "steps": _steps,
         "compiled": _compiled,
         "inductor": _inductor,
+        "jobs": _jobs,
         "ranks": _products,
         "attention": _attention,
         "sdpa_calls": _sdpa_calls,

@@ -65,16 +65,19 @@ def bert(
     return _classifier(model, batch, length)
 
 
-def bert_of_changing_length(batch: int, lengths: range) -> Workload:
-    """With eager attention. As in padding to each batch's longest sequence, no length comes again for many steps."""
-    model, order = bert(batch, max(lengths), attention="eager").model, random.Random(0).sample(lengths, len(lengths))
-    batches, chosen = [_classifier(model, batch, length).loss for length in order], 0
+def _of_changing_length(at_length: Callable[[int], Workload], lengths: range) -> Workload:
+    """As in padding to each batch's longest sequence, no length comes again for many steps."""
+    batches, chosen = [*map(at_length, random.Random(0).sample(lengths, len(lengths)))], 0
 
     def choose_batch(step: int) -> None:
         nonlocal chosen
         chosen = step % len(batches)
 
-    return Workload(model, lambda: batches[chosen](), choose_batch=choose_batch)
+    return batches[0]._replace(loss=lambda: batches[chosen].loss(), choose_batch=choose_batch)
+
+
+def with_new_lengths(classifier: Callable[[int, int], Workload], batch: int, lengths: range) -> Workload:
+    return _of_changing_length(functools.partial(_classifier, classifier(batch, max(lengths)).model, batch), lengths)
 
 
 def distilbert(batch: int, length: int) -> Workload:
@@ -198,6 +201,45 @@ def lora(
     return _language_model(model, input_ids=tokens, labels=tokens)._replace(autocast=autocast, even_at_zero=not p)
 
 
+def _quantise(llama: nn.Module) -> None:
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for name, linear in [*llama.model.named_modules()]:
+        if isinstance(linear, nn.Linear):
+            quantised = Linear4bit(*linear.weight.shape[::-1], bias=False, compute_dtype=torch.bfloat16, device="meta")
+            quantised.weight = Params4bit(linear.weight.data, requires_grad=False, quant_type="nf4", module=quantised)
+            llama.model.set_submodule(name, quantised.to(linear.weight.device))
+    llama.is_loaded_in_4bit = True
+
+
+def _apply_liger(llama: nn.Module) -> None:
+    """It also changes all later Llamas of this process."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama(model=llama)
+
+
+def fine_tuning(prepare: Callable[[nn.Module], None] | None = None, *, has_bf16_adapters: bool = True) -> Workload:
+    """LoRA with checkpointing and about 4 x 800 tokens, as trl runs it."""
+    import peft
+    import transformers
+
+    config = transformers.LlamaConfig(use_cache=False, num_hidden_layers=8, **LLAMA_8B)
+    base = transformers.LlamaForCausalLM(config).bfloat16()
+    if prepare:
+        prepare(base)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_dropout=0.05, target_modules="all-linear"))
+    for parameter in [each for each in model.parameters() if each.requires_grad and has_bf16_adapters]:
+        parameter.data = parameter.data.bfloat16()
+    enable_checkpointing(model, {"use_reentrant": False})
+    model.enable_input_require_grads()
+
+    def at_length(length: int) -> Workload:
+        return _language_model(model, input_ids=(tokens := _tokens(4, length)), labels=tokens)
+
+    return _of_changing_length(at_length, range(700, 900))
+
+
 def roberta_lora(batch: int, length: int, *, rank: int) -> Workload:
     """All in fp32."""
     import peft
@@ -208,6 +250,7 @@ def roberta_lora(batch: int, length: int, *, rank: int) -> Workload:
     return _classifier(peft.get_peft_model(base, config), batch, length)._replace(autocast=False)
 
 
+eager_bert = functools.partial(bert, attention="eager")
 wide_lora = functools.partial(lora, batch=4, length=2048, layers=4, sizes=LLAMA_8B)
 deit3_large = functools.partial(vision, "deit3_large_patch16_224", 128, rate=0.4, skips=True)
 FLAN_T5_BASE = {"d_model": 768, "d_ff": 2048, "num_heads": 12, "num_layers": 12, "feed_forward_proj": "gated-gelu"}
@@ -224,13 +267,18 @@ GROUPS: dict[str, dict[str, Callable[[], Workload]]] = {
         "lora r16 1x512": functools.partial(wide_lora, batch=1, length=512),
         "roberta lora r64 fp32": functools.partial(roberta_lora, 32, 256, rank=64),
     },
+    "Fine-tuning": {
+        "qlora, bf16 adapters": functools.partial(fine_tuning, _quantise),
+        "lora, bf16 adapters": fine_tuning,
+        "lora with Liger": functools.partial(fine_tuning, _apply_liger, has_bf16_adapters=False),
+    },
     "SDPA": {
         "bert 64x512": lambda: bert(64, 512)._replace(avoids_cudnn=True),
         "t5 96x512, row-major bias": lambda: t5_with_bias_in((0, 1, 2, 3), 96, 512)._replace(avoids_cudnn=True),
     },
     "Attention": {
-        "bert 32x512, eager attention": functools.partial(bert, 32, 512, attention="eager"),
-        "bert 32x257-512, eager, new lengths": functools.partial(bert_of_changing_length, 32, range(257, 513)),
+        "bert 32x512, eager attention": functools.partial(eager_bert, 32, 512),
+        "bert 32x257-512, eager, new lengths": functools.partial(with_new_lengths, eager_bert, 32, range(257, 513)),
         "mpnet 64x384": functools.partial(mpnet, 64, 384),
         "deberta 16x512": functools.partial(deberta, 16, 512),
         "gpt, written out 32x512": functools.partial(small_gpt, WrittenOut, 32, 512),
@@ -261,3 +309,4 @@ GROUPS: dict[str, dict[str, Callable[[], Workload]]] = {
     },
 }
 WORKLOADS = {name: make for group in GROUPS.values() for name, make in group.items()}
+LIBRARIES = {"qlora, bf16 adapters": "bitsandbytes", "lora with Liger": "liger_kernel"}  # without which one is left out

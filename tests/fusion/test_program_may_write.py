@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
 from adapters import INPUTS, lora
@@ -101,6 +102,24 @@ def test_a_write_within_the_graph(function):
     fused = fused_function(function)
     assert_close_to(*[step(each, *inputs, call=call, backend=stock) for each in (fused, Calls(function))])
     assert patterns_run(fused)
+
+
+def test_a_checkpoint_copies_only_when_it_recomputes(monkeypatch):
+    def call(model, x):
+        def region(x):
+            output = model(hidden := x * 1)
+            return output + hidden.mul_(2).sin()[:, :1]
+
+        output = checkpoint(region, x, use_reentrant=False)
+        in_forward.append(len(copies))
+        return output
+
+    fused, input, copies, in_forward = gems_dropout.fuse(lora()), values(9, INPUTS), [], []
+    expected, clone = step(lora(), input, call=call, backend=stock), torch.Tensor.clone
+    step(fused, input, call=call)
+    monkeypatch.setattr(torch.Tensor, "clone", lambda tensor: copies.append(tensor.shape) or clone(tensor))
+    assert_close_to(step(fused, input, call=call, backend=stock), expected)
+    assert in_forward[-1] == 0 and copies == [input.shape] and patterns_run(fused)
 
 
 def test_features_from_inference_mode_may_feed_a_trained_layer():

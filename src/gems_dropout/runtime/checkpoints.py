@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 from gems_dropout.runtime.private import torch_private
 
 Note = TypeVar("Note", bound=Callable[[], contextlib.AbstractContextManager])
@@ -29,6 +31,13 @@ def in_checkpoint() -> bool:
     if not hasattr(function, "__code__"):
         return False
     return function.__module__ in _MODULES or function.__qualname__.partition(".")[0] in _CLASSES
+
+
+def copy_to_save(tensor: torch.Tensor) -> torch.Tensor:
+    """A checkpoint's forward throws away what is saved, so there a tensor that is laid out as its copy will do."""
+    frame, is_recomputing = torch_private.checkpoint_frame()
+    is_thrown_away = frame is not None and not is_recomputing
+    return tensor if is_thrown_away and tensor.is_contiguous() and not tensor.storage_offset() else tensor.clone()
 
 
 def _within(note: Callable[[], contextlib.AbstractContextManager], recompute: Callable[..., object]) -> Any:

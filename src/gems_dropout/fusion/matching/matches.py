@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 
 from gems_dropout.fusion.matching.effects import effects_of, live_users, memory_of
 from gems_dropout.fusion.matching.formulas import Found, Term
 from gems_dropout.fusion.matching.operations import example, operation_of
+from gems_dropout.runtime.checkpoints import copy_to_save
 
 
 class Match:
@@ -73,7 +73,7 @@ class Match:
         copies = node.meta.setdefault("copies", {}) if is_constant else {}
         key = node.graph, effects_of(self.root).switches_before
         if key not in copies:
-            copies[key] = self.call(torch.clone, node)
+            copies[key] = self.call(copy_to_save, node)
         elif copies[key] > self.place:
             self.place.append(copies[key])
         return copies[key]
