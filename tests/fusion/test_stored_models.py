@@ -12,6 +12,7 @@ from gems_dropout.fusion.installing import asked_settings
 from golden.format_2 import write as format_2
 from golden.format_3 import write as format_3
 from golden.format_3 import write_fused
+from golden.format_4 import write as format_4
 from helpers import DEVICE, values
 
 
@@ -34,6 +35,18 @@ def test_format_3_keeps_the_settings_and_names_nothing_of_ours_that_is_unsafe():
     assert settings == format_3.SETTINGS | {"inductor": False}
     assert b"gems_dropout.fusion.marks\nrestore_mark" in file.read_bytes()
     assert all(name.startswith("torch.") for name in torch.serialization.get_unsafe_globals_in_checkpoint(file))
+
+
+@pytest.mark.once
+@pytest.mark.usefixtures("compiler")
+def test_format_4_is_still_compiled_by_inductor():
+    fused, results = (torch.load(format_4.FOLDER / name, weights_only=False) for name in ("fused.pt", "results.pt"))
+    assert dataclasses.asdict(asked_settings(fused)).items() >= format_4.SETTINGS.items()
+    torch.testing.assert_close(fused.eval()(results["input"]), results["outputs"]["fused, in eval"], rtol=1e-5, atol=1e-5)
+    (unfused := format_2.unfused_model()).load_state_dict(fused.state_dict())
+    steps = [step(each.to(DEVICE).train(), results["input"].to(DEVICE), backend=stock) for each in (fused, unfused)]
+    assert_close_to(*steps)
+    assert "inductor" in patterns_run(fused)
 
 
 def assert_whole(fused, unfused, name):

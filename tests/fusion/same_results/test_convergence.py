@@ -1,5 +1,8 @@
 """Small real models train alike, fused and unfused, from one seed."""
 
+import contextlib
+import functools
+
 import peft
 import pytest
 import torch
@@ -7,8 +10,8 @@ import torch.nn.functional as F
 import transformers
 
 import gems_dropout
-from fusing import seeded, stock, vision_library
-from helpers import DEVICE, values
+from fusing import patterns_run, seeded, stock, vision_library, without_cudnn
+from helpers import DEVICE, ON_GPU, values
 
 pytestmark = pytest.mark.once
 STEPS = 12
@@ -29,8 +32,8 @@ def lora():
     return peft.get_peft_model(transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)), config)
 
 
-def attention():
-    return transformers.BertForMaskedLM(transformers.BertConfig(attn_implementation="eager", **SIZES))
+def attention(implementation="eager"):
+    return transformers.BertForMaskedLM(transformers.BertConfig(attn_implementation=implementation, **SIZES))
 
 
 def blocks():
@@ -43,16 +46,21 @@ def vision():
     return vision_library("timm").models.VisionTransformer(16, 8, num_classes=4, **sizes)
 
 
-def losses(model, loss_of, seed=0):
+def losses(model, loss_of, seed=0, backend=stock):
     optimizer, found = torch.optim.AdamW(model.parameters(), lr=3e-3), []
     torch.manual_seed(seed)
-    with stock():
+    with backend():
         for _ in range(STEPS):
             (loss := loss_of(model)).backward()
             optimizer.step()
             optimizer.zero_grad()
             found.append(loss.detach())
     return torch.stack(found)
+
+
+def assert_trains_alike(ours, make, loss_of, backend=stock):
+    stocks, others = (losses(seeded(make), loss_of, seed, backend) for seed in (0, 1))
+    assert stocks[-1] < 0.9 * stocks[0] and (ours - stocks).abs().max() < 0.02 * (others - stocks).abs().max()
 
 
 @pytest.mark.parametrize(
@@ -66,8 +74,28 @@ def losses(model, loss_of, seed=0):
 )
 def test_the_losses_fall_and_stay_far_closer_than_another_seeds(make, loss_of, pattern):
     fused = gems_dropout.fuse(seeded(make), skip_dropped=True)
-    ours, stocks, others = losses(fused, loss_of), losses(seeded(make), loss_of), losses(seeded(make), loss_of, seed=1)
-    assert stocks[-1] < 0.9 * stocks[0] and (ours - stocks).abs().max() < 0.02 * (others - stocks).abs().max()
+    assert_trains_alike(losses(fused, loss_of), make, loss_of)
     assert any(
         pattern in (site.pattern or "") and site.fused_calls == STEPS for site in gems_dropout.fusion_report(fused)
     )
+
+
+@pytest.mark.usefixtures("compiler")
+def test_with_inductor():
+    fused = gems_dropout.fuse(seeded(attention), inductor=True)
+    assert_trains_alike(losses(fused, of_tokens), attention, of_tokens)
+    assert patterns_run(fused) == {"attention", "inductor"}
+
+
+def test_with_the_switch_for_attention():
+    """The CPU's own SDPA has other masks. Eager attention has those of the math backend, which a CPU takes."""
+
+    @contextlib.contextmanager
+    def switched_on():
+        with without_cudnn(), gems_dropout.use_gems(attention=True, min_elements=0):
+            yield
+
+    make = functools.partial(attention, "sdpa")
+    ours = losses(seeded(make), of_tokens, backend=switched_on)
+    assert gems_dropout.stats()["scaled_dot_product_attention"].triton_calls == STEPS
+    assert_trains_alike(ours, *((make, of_tokens) if ON_GPU else (attention, of_tokens, gems_dropout.use_gems)))

@@ -5,9 +5,10 @@ import torch
 
 from golden.format_2 import write as format_2
 from golden.format_3 import write as format_3
+from golden.format_4 import write as format_4
 
 pytestmark = pytest.mark.once
-WRITERS = {2: format_2, 3: format_3}
+WRITERS = {2: format_2, 3: format_3, 4: format_4}
 
 
 def stored(format, name):
@@ -23,7 +24,7 @@ def assert_gives_the_stored_output(format, name, module, *more):
 
 
 @pytest.mark.parametrize(
-    ("format", "name"), [(format, name) for format in WRITERS for name in WRITERS[format].modules()]
+    ("format", "name"), [(format, name) for format in (2, 3) for name in WRITERS[format].modules()]
 )
 def test_a_pickled_module(format, name, no_kernels):
     module, made_now = stored(format, "modules.pt")[name], WRITERS[format].modules()[name]
@@ -32,7 +33,9 @@ def test_a_pickled_module(format, name, no_kernels):
     assert [each.training for each in module.modules()] == [each.training for each in made_now.modules()]
 
 
-@pytest.mark.parametrize(("format", "op"), [(2, "dropout_linear"), (3, "softmax_dropout_matmul")])
+@pytest.mark.parametrize(
+    ("format", "op"), [(2, "dropout_linear"), (3, "softmax_dropout_matmul"), (4, "dropout_attention")]
+)
 def test_an_exported_op_runs_in_both_directions(format, op):
     program, results = torch.export.load(WRITERS[format].FOLDER / "exported.pt2"), stored(format, "results.pt")
     assert [str(node.target) for node in program.graph.nodes].count(f"gems_dropout.{op}.default") == 2
