@@ -8,8 +8,6 @@ import pytest
 
 from helpers import LOOPBACK, ON_GPU, ROOT, all_printed_by, output_of, served
 
-pytestmark = pytest.mark.once
-
 RECIPES = ROOT / "examples/recipes"
 ON_CPU = LOOPBACK | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 RANKS = [pytest.param(2, ON_CPU, id="two ranks"), pytest.param(1, LOOPBACK, id="GPU", marks=pytest.mark.gpu)]

@@ -17,8 +17,6 @@ from gems_dropout import cli
 from gems_dropout.commands import run as running
 from helpers import ON_GPU, ROOT, output_of
 
-pytestmark = pytest.mark.once
-
 PRELUDE = """
 import os, sys, torch
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -8,7 +8,6 @@ import pytest
 from gems_dropout.comparing.meters import Reading
 from gems_dropout.comparing.results import Pair, Side, estimate
 
-pytestmark = pytest.mark.once
 OURS = Side("ours", inductor="--inductor")
 
 

@@ -16,8 +16,6 @@ from gems_dropout.comparing.results import Side
 from gems_dropout.comparing.rounds import LEAST_STEPS, STEPS, Rounds
 from helpers import ON_GPU, rng_state, values
 
-pytestmark = pytest.mark.once
-
 
 class Trainer:
     def __init__(self, model):

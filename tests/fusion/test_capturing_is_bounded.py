@@ -25,8 +25,6 @@ from gems_dropout.fusion.capture import cache, tracing
 from helpers import DEVICE, values
 from stochastic_depth import WIDTH, Residual
 
-pytestmark = pytest.mark.once
-
 
 class Layer(nn.Module):
     def __init__(self, number=0, width=8):

@@ -92,7 +92,6 @@ def assert_agree(fused, model, **options):
     assert_close_to(*[step(each, INPUT, backend=stock, **options) for each in (fused, model)])
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("name", [*OF_THE_PROCESS, *OF_THE_MODEL])
 def test_a_change_after_the_first_step(name):
     model = seeded(Block)
@@ -169,7 +168,6 @@ CALLED = {
 }
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("name", CALLED)
 def test_what_dynamo_would_get_wrong_runs_as_it_is_written(name):
     (function, reason), outcomes = CALLED[name], []

@@ -11,8 +11,6 @@ import gems_dropout
 from fusing import mlp, patterns_run, seeded
 from helpers import values
 
-pytestmark = pytest.mark.once
-
 
 def lengths(model):
     for length in (3, 4, 5):

@@ -82,7 +82,6 @@ def test_a_class_that_is_derived_twice_from_one_definition_keeps_its_two_forward
     assert patterns_run(assert_faithful(seeded(wrapped(wrapped(Block))), values(4, 8)))
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("root", ["", "mlp"])
 def test_fx_sees_the_unfused_graph(root):
     class Tabled(Block):
@@ -96,7 +95,6 @@ def test_fx_sees_the_unfused_graph(root):
     assert ours.code == theirs.code
 
 
-@pytest.mark.once
 def test_preparing_for_quantisation_gives_the_unfused_graph():
     quantization = pytest.importorskip("torch.ao.quantization.quantize_fx")
     mapping = torch.ao.quantization.get_default_qat_qconfig_mapping()
@@ -221,7 +219,6 @@ def test_a_fused_module_needs_no_collector_to_be_freed():
         gc.enable()
 
 
-@pytest.mark.once
 @pytest.mark.interpreter
 def test_ipythons_autoreload_brings_in_the_new_code(tmp_path):
     (tmp_path / "edited.py").write_text("""
@@ -260,7 +257,6 @@ run("print('got', model.train()(x).item(), len(gems_dropout.fusion_report(model)
     ]
 
 
-@pytest.mark.once
 def test_a_compiled_child_of_a_fused_module_is_compiled(compiler):
     model, graphs = gems_dropout.fuse(seeded(Block)), []
     model.mlp.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
@@ -269,7 +265,6 @@ def test_a_compiled_child_of_a_fused_module_is_compiled(compiler):
     assert graphs and "compiled" in sites(model)[""].reason
 
 
-@pytest.mark.once
 def test_fusing_another_instance_neither_breaks_a_graph_nor_keeps_it_recompiling(compiler):
     class Local(Block):
         def forward(self, x):
@@ -319,7 +314,6 @@ def test_a_forward_without_source_is_fused():
     assert patterns_run(assert_faithful(seeded(namespace["Typed"]), values(4, 8))) == {"dropout, residual"}
 
 
-@pytest.mark.once
 def test_a_scripts_class_that_is_sent_to_a_worker_is_fused_there(tmp_path):
     sending = """
 import cloudpickle, torch, gems_dropout

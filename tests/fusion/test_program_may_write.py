@@ -59,7 +59,6 @@ def gradients(model, count, *, written, frozen, autocast):
         return None
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("autocast", [False, True], ids=["fp32", "autocast"])
 @pytest.mark.parametrize("frozen", [None, 0])
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -16,7 +16,6 @@ from fusing import seeded, sites
 from helpers import DEVICE, values
 from stochastic_depth import timms
 
-pytestmark = pytest.mark.once
 INPUT = values(2, 4, 8)
 
 

@@ -214,14 +214,12 @@ def with_branch(function):
     return pair(make)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("case", ALONE)
 def test_it_is_skipped(subset_sizes, case):
     assert_alike(models := with_branch(ALONE[case]))
     assert len(subset_sizes) == 2 and reason(models[0]) is None and models[0].branch.calls == models[1].branch.calls
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("case", NOT_ALONE)
 def test_it_runs_whole_and_the_report_says_why(subset_sizes, case):
     function, cause = NOT_ALONE[case]
@@ -245,7 +243,6 @@ def _step(random, rank):
     )
 
 
-@pytest.mark.once
 @hypothesis.settings(max_examples=40)
 @hypothesis.given(st.randoms(use_true_random=True))
 def test_any_chain_of_ops_gives_the_unfused_result(random):

@@ -37,12 +37,13 @@ def test_format_3_keeps_the_settings_and_names_nothing_of_ours_that_is_unsafe():
     assert all(name.startswith("torch.") for name in torch.serialization.get_unsafe_globals_in_checkpoint(file))
 
 
-@pytest.mark.once
 @pytest.mark.usefixtures("compiler")
 def test_format_4_is_still_compiled_by_inductor():
     fused, results = (torch.load(format_4.FOLDER / name, weights_only=False) for name in ("fused.pt", "results.pt"))
     assert dataclasses.asdict(asked_settings(fused)).items() >= format_4.SETTINGS.items()
-    torch.testing.assert_close(fused.eval()(results["input"]), results["outputs"]["fused, in eval"], rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(
+        fused.eval()(results["input"]), results["outputs"]["fused, in eval"], rtol=1e-5, atol=1e-5
+    )
     (unfused := format_2.unfused_model()).load_state_dict(fused.state_dict())
     steps = [step(each.to(DEVICE).train(), results["input"].to(DEVICE), backend=stock) for each in (fused, unfused)]
     assert_close_to(*steps)

@@ -5,7 +5,6 @@ import pytest
 from helpers import LOOPBACK, ROOT, output_of
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(("backend", "world"), [("gloo", 2), pytest.param("nccl", 1, marks=pytest.mark.gpu)])
 def test_ddp_and_fsdp2_train_fused_models_as_stocks(tmp_path, backend, world):
     def start(rank):

@@ -15,8 +15,6 @@ from benchmark.workloads import enable_checkpointing
 from gems_dropout import functional, nn
 from helpers import DEVICE, assert_same, served, values
 
-pytestmark = pytest.mark.once
-
 SIZES = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 16, "vocab_size": 32}
 BART = {"d_model": 16, "vocab_size": 32, "encoder_layerdrop": 0.5, "decoder_layerdrop": 0.5, "attention_dropout": 0.0}
 for side in ("encoder", "decoder"):

@@ -1,12 +1,8 @@
 import json
 import shutil
 
-import pytest
-
 from benchmark import report
 from helpers import ROOT, output_of, run_python
-
-pytestmark = pytest.mark.once
 
 RESULTS = ROOT / "docs/benchmark/results.json"
 

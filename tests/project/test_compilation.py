@@ -9,8 +9,6 @@ from helpers import ROOT, output_of
 SOURCE = ROOT / "src/gems_dropout"
 READ_NO_TENSOR = ("dropout_mask_kernel", "dropout_noise_kernel", "dropout_column_sums_kernel")
 
-pytestmark = pytest.mark.once
-
 
 def compiled(*arguments):
     environment = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": "", "GEMS_DROPOUT_NATIVE": "0"}

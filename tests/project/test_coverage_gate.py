@@ -4,8 +4,6 @@ import coverage_gate
 from gems_dropout.stock.table import OPS
 from helpers import ROOT, output_of
 
-pytestmark = pytest.mark.once
-
 KERNEL = "def kernel(flag):\n    value = 0\n    if flag:\n        value = 1\n    return value\n"
 MEASURE = """
 import coverage

@@ -20,7 +20,6 @@ def anchors_in(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if examples_in(page)])
 def test_the_examples_run(name):
     exec(compile("\n".join(examples_in(PAGES[name])), name, "exec"), {})

@@ -14,7 +14,6 @@ from helpers import ON_GPU, ROOT, all_printed_by, output_of
 SMALL = argparse.Namespace(text=None, p=0.1, steps=6, batch=4, length=16, width=32, heads=2, layers=1)
 
 
-@pytest.mark.once
 def test_the_example_learns_a_text_file_through_the_backend(tmp_path):
     (tmp_path / "text").write_text("café au lait " * 50)
     script = [ROOT / "examples/train_transformer.py", "--text", tmp_path / "text", "--steps=5", "--layers=1"]
@@ -43,7 +42,6 @@ def test_fused_and_unfused_training_follow_one_curve(launches):
 
 
 @pytest.mark.gpu
-@pytest.mark.once
 def test_the_recording_script_reproduces_both_recordings():
     golden = ROOT / "tests/golden/stock_cuda.jsonl"
     header, *cases = golden.read_text().splitlines()
@@ -53,7 +51,6 @@ def test_the_recording_script_reproduces_both_recordings():
     assert output_of(ROOT / "scripts/record_stock.py") == probes.RECORDED.read_text()
 
 
-@pytest.mark.once
 def test_the_lora_example_trains_through_trainer_with_and_without_fuse():
     sizes = ["--from-config=32", "--layers=1", "--steps=4", "--batch=2", "--length=16"]
     output = output_of(ROOT / "examples/finetune_lora.py", *sizes)
@@ -62,7 +59,6 @@ def test_the_lora_example_trains_through_trainer_with_and_without_fuse():
     assert len(curves) == 4 and all(fused == pytest.approx(stock, rel=0.01) for stock, fused in curves)
 
 
-@pytest.mark.once
 def test_skipping_trains_along_stocks_curve(tmp_path, capsys, launches):
     vision_library("timm")
     import skip_dropped

@@ -10,8 +10,6 @@ from packaging.requirements import Requirement
 from gems_dropout import functional
 from helpers import ROOT, output_of
 
-pytestmark = pytest.mark.once
-
 NO_GPU = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": ""}
 AS_ON_WINDOWS = "import os, sys; sys.modules['triton'] = None; import torch, filelock; del os.register_at_fork"
 PROGRAM = """

@@ -7,7 +7,6 @@ from golden.format_2 import write as format_2
 from golden.format_3 import write as format_3
 from golden.format_4 import write as format_4
 
-pytestmark = pytest.mark.once
 WRITERS = {2: format_2, 3: format_3, 4: format_4}
 
 

@@ -2,14 +2,11 @@
 
 import inspect
 
-import pytest
 import torch
 
 import gems_dropout
 import gems_dropout.compiled.fused_ops  # Otherwise the first compiled graph defines its ops.
 from helpers import ROOT
-
-pytestmark = pytest.mark.once
 
 
 def signature(target):

@@ -9,8 +9,6 @@ import pytest
 
 from helpers import ROOT
 
-pytestmark = pytest.mark.once
-
 # It has this environment's PyTorch, and lacks one other module.
 PYTHON = f"""#!/bin/sh
 case "$*" in *tqdm*) exit 1;; esac

@@ -38,7 +38,6 @@ def drawn(backend, shape, p, seed, offset):
     return keep, offsets[0]
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("case", RECORDED, ids=lambda case: f"{case['backend']}-{case['mask']}")
 def test_a_recorded_mask(case):
     arguments = [case[name] for name in ("backend", "shape", "p", "seed", "offset")]

@@ -16,8 +16,6 @@ from gems_dropout.runtime.replayers import python_replayer
 from gems_dropout.runtime.replayers.loaded_plan import LoadedPlan, draft_for
 from helpers import DEVICE, DTYPES, THREADS, arrangements, assert_same, generator_at, probabilities, shapes
 
-pytestmark = pytest.mark.once
-
 GPU = reference.Gpu(2**64 - 3, 2**34 - 8, THREADS)
 
 

@@ -237,7 +237,7 @@ class DropoutContract:
             before_backward()
             return torch.autograd.grad(loss, input), hidden
 
-        def decline(launch, device):
+        def decline(launch, *rest):
             declined.append(launch)
             raise Declined(KERNEL_FAILED)
 

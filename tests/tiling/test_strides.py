@@ -2,13 +2,10 @@
 
 import hypothesis
 import hypothesis.strategies as st
-import pytest
 import torch
 
 from gems_dropout.tiling import indexing, strides
 from helpers import arrangements, shapes
-
-pytestmark = pytest.mark.once
 
 many = hypothesis.settings(max_examples=300)
 

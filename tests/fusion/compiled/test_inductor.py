@@ -25,7 +25,7 @@ from gems_dropout.runtime.private import inductor_private
 from helpers import DEVICE, leaf, saved_by, values
 from stochastic_depth import LIBRARIES, WIDTH, Residual
 
-pytestmark = [pytest.mark.once, pytest.mark.native, pytest.mark.usefixtures("compiler")]
+pytestmark = [pytest.mark.native, pytest.mark.usefixtures("compiler")]
 
 INPUT = values(4, 8)
 

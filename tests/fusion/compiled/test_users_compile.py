@@ -38,7 +38,7 @@ from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.runtime.targets import target
 from helpers import DEVICE, ON_GPU, leaf, rng_state, values
 
-pytestmark = [pytest.mark.once, pytest.mark.native, pytest.mark.usefixtures("compiler")]
+pytestmark = [pytest.mark.native, pytest.mark.usefixtures("compiler")]
 
 ATTENTION_KERNEL, LORA_KERNEL = "dropout_attention_kernel", "dropout_linear_kernel"
 FACTORS = [values(2, 2, 20, 16, seed=seed) for seed in range(3)]

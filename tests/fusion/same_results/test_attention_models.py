@@ -25,6 +25,8 @@ from fusing import (
 )
 from helpers import DEVICE, values
 
+pytestmark = pytest.mark.no_cover  # It would double the time, and the gate does without.
+
 
 def attention_sites(model):
     return [site for site in sites(model).values() if site.pattern in (NAME, "attention")]
@@ -37,7 +39,6 @@ def assert_ran_fused(model):
     )
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("mode", ["plain", "weights", "checkpointed", "reentrant"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_runs_fused(name, mode):
@@ -58,7 +59,6 @@ def test_a_family_runs_fused(name, mode):
     assert_ran_fused(assert_faithful(model, call=gradients))
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("name", ["bert", "gpt2", "deberta-v2"])
 def test_under_autocast_a_family_keeps_its_masks_and_dtypes(name):
     model = family(name)
@@ -69,7 +69,6 @@ def test_under_autocast_a_family_keeps_its_masks_and_dtypes(name):
     assert_ran_fused(fused)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
 @pytest.mark.parametrize("name", ["bert", "gpt2", "t5", "llama"])
 def test_a_family_runs_from_the_queries_and_keys_on_with_no_switch(launches, name, implementation):

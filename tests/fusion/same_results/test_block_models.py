@@ -11,7 +11,7 @@ from benchmark.small_gpt import Block, Sdpa
 from fusing import assert_close_to, assert_faithful, seeded, step, vision_library
 from helpers import DEVICE, values
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.no_cover  # It would double the time, and the gate does without.
 IMAGES, TOKENS = values(6, 3, 32, 32), torch.arange(16, device=DEVICE).view(2, 8)
 TEXT = {"vocab_size": 50, "use_cache": False, "bos_token_id": 0, "eos_token_id": 0}
 VISION = {"hidden_size": 32, "num_attention_heads": 2, "image_size": 32, "patch_size": 8, "drop_path_rate": 0.5}

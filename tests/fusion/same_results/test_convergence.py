@@ -13,7 +13,7 @@ import gems_dropout
 from fusing import patterns_run, seeded, stock, vision_library, without_cudnn
 from helpers import DEVICE, ON_GPU, values
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.no_cover  # It would double the time, and the gate does without.
 STEPS = 12
 TOKENS, IMAGES = torch.arange(32, device=DEVICE).view(4, 8) * 7 % 20, values(8, 3, 16, 16)
 SIZES = {"vocab_size": 20, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}

@@ -22,6 +22,7 @@ from fusing import module_from, seeded, stock, vision_library
 from generated_forwards import programs
 from helpers import DEVICE, ON_GPU, leaf, rng_state
 
+pytestmark = pytest.mark.no_cover  # It would double the time, and the gate does without.
 PROGRAMS, SEED = int(os.environ.get("GEMS_DROPOUT_PROGRAMS", "96")), int(os.environ.get("GEMS_DROPOUT_SEED", "0"))
 COMPILED_PROGRAMS = int(os.environ.get("GEMS_DROPOUT_COMPILED_PROGRAMS", "12"))
 KINDS = ("rows", "rows", "attention", "blocks")
@@ -199,7 +200,6 @@ def counts_of(count, share, kind, folder, *, inductor=False):
     return counts
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(("share", "kind"), [*enumerate(KINDS)])
 def test_a_generated_module_does_what_it_does_unfused(tmp_path, share, kind):
     counts = counts_of(PROGRAMS, share, kind, tmp_path)
@@ -209,7 +209,6 @@ def test_a_generated_module_does_what_it_does_unfused(tmp_path, share, kind):
     )
 
 
-@pytest.mark.once
 @pytest.mark.native
 def test_a_generated_module_does_so_with_inductor_too(tmp_path, compiler):
     shares = [counts_of(COMPILED_PROGRAMS, *each, tmp_path, inductor=True) for each in enumerate(KINDS)]

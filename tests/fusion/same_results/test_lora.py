@@ -34,7 +34,6 @@ class Fp8(nn.Linear):
         return nn.functional.linear(input, self.weight.to(torch.float8_e4m3fn).to(input.dtype), self.bias)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("base", [Conv1D, Noisy, Transposing, Fp8])
 @pytest.mark.parametrize(("precision", "rank"), [("fp32 over bf16", 8), ("fp32 over bf16 under autocast", 136)])
 def test_a_wrapped_base_is_called_at_any_rank(base, precision, rank):
@@ -65,7 +64,6 @@ def qlora(bits, dtype, **settings):
     return model, values(3, 9, 128, dtype=dtype)
 
 
-@pytest.mark.once
 @pytest.mark.interpreter
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("settings", [{"r": 8}, {"r": 256}, {"lora_dropout": 0}, {"lora_bias": True}], ids=str)
@@ -85,7 +83,6 @@ def test_qlora_gives_pefts_results(monkeypatch, bits, settings, dtype, autocast)
     assert patterns_run(fused) == {"dropout, linear"}
 
 
-@pytest.mark.once
 @pytest.mark.interpreter
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_qlora_finishes_as_peft_does_if_the_base_turns_the_dropout_off(monkeypatch, autocast):

@@ -99,8 +99,8 @@ def built(name):
     return MODELS[name][0]()
 
 
-@pytest.mark.once
 @every_model
+@pytest.mark.no_cover
 def test_the_patterns_are_found_and_draw_stocks_masks(name):
     model, inputs, call = built(name)
     fused = assert_faithful(model, *inputs, call=call)
@@ -109,8 +109,8 @@ def test_the_patterns_are_found_and_draw_stocks_masks(name):
     assert not any(site.unfused_calls for site in ran)
 
 
-@pytest.mark.once
 @every_model
+@pytest.mark.no_cover
 def test_under_autocast_a_model_keeps_its_masks_dtypes_and_strides(name):
     model, inputs, call = built(name)
     fused = gems_dropout.fuse(copy.deepcopy(model))
@@ -123,6 +123,7 @@ def test_under_autocast_a_model_keeps_its_masks_dtypes_and_strides(name):
 
 
 @some_models
+@pytest.mark.no_cover
 def test_names_parameters_and_classes_stay_and_unfuse_restores(name):
     def outside(model):
         parameters = [(key, id(each)) for key, each in model.named_parameters(remove_duplicate=False)]
@@ -142,7 +143,6 @@ def test_names_parameters_and_classes_stay_and_unfuse_restores(name):
     assert not any(site.pattern for site in gems_dropout.fusion_report(model))
 
 
-@pytest.mark.once
 @some_models
 @pytest.mark.parametrize("how", ["eval", "p = 0", "no kernels"])
 def test_where_no_kernel_runs_the_bits_are_stocks(request, launches, name, how):
@@ -262,6 +262,7 @@ def test_an_optimizer_made_earlier_trains_along_stocks_curve():
 
 @some_models
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.no_cover
 def test_checkpointing_equals_the_plain_run(name, reentrant):
     def gradients(wrap):
         model, inputs, call = built(name)
@@ -280,7 +281,7 @@ def test_checkpointing_equals_the_plain_run(name, reentrant):
 
 
 @some_models
-@pytest.mark.once
+@pytest.mark.no_cover
 def test_compiling_needs_no_graph_break_and_gives_the_unfused_models_result(compiler, name):
     model, inputs, call = built(name)
     fused = gems_dropout.fuse(copy.deepcopy(model))
@@ -288,7 +289,6 @@ def test_compiling_needs_no_graph_break_and_gives_the_unfused_models_result(comp
     assert_identical(*[step(each, *inputs, call=call) for each in compiled])
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(
     "how", ["export", "fx", *[pytest.param(how, marks=pytest.mark.torchscript) for how in ("script", "trace")]]
 )
@@ -304,7 +304,6 @@ def test_a_captured_model_has_stocks_ops(how):
     assert_same(*[(torch.manual_seed(0), each(input))[1] for each in captured])
 
 
-@pytest.mark.once
 @pytest.mark.torchscript
 def test_a_fused_layer_can_be_scripted():
     layer = functools.partial(seeded, nn.TransformerEncoderLayer, 8, 2, 16)
@@ -325,6 +324,7 @@ def test_unusual_children_are_passed_over():
 
 
 @some_models
+@pytest.mark.no_cover
 def test_a_fused_model_can_be_freed(name):
     model, inputs, call = built(name)
     step(gems_dropout.fuse(model), *inputs, call=call)
@@ -365,8 +365,8 @@ CHANGES = {
 }
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.no_cover
 def test_a_change_after_fuse_is_honoured(change):
     (model, inputs, call), (apply, stays_fused) = built("bert"), CHANGES[change]
     fused, path = gems_dropout.fuse(copy.deepcopy(model)), "bert.encoder.layer.0.output"

@@ -106,7 +106,6 @@ def pair(*shape, dtype=torch.float32):
     return values(*shape, dtype=dtype), values(*shape, dtype=dtype, seed=1)
 
 
-@pytest.mark.once
 @every_case
 @pytest.mark.parametrize("dtype", [*DTYPES, "autocast"], ids=str)
 def test_error_is_at_most_twice_stocks(launches, case, dtype):
@@ -145,7 +144,6 @@ def test_rms_norms_default_eps_is_stocks():
     assert patterns_run(fused)
 
 
-@pytest.mark.once
 @hypothesis.given(shapes(1), st.sampled_from(DTYPES), probabilities, st.sampled_from(list(Revision)), st.data())
 def test_any_layout_gets_the_mask_of_the_reference(shape, dtype, p, revision, data):
     input, residual = (data.draw(arrangements(len(shape))).tensor(shape, dtype) for _ in range(2))
@@ -165,7 +163,6 @@ def test_any_layout_gets_the_mask_of_the_reference(shape, dtype, p, revision, da
     assert patterns_run(model)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("case", [name for name in CASES if name != "rms norm"])
 @pytest.mark.parametrize("layout", [*LAYOUTS, "sequence_first"])
 def test_masks_and_strides_are_stocks_in_every_layout(case, layout):

@@ -42,7 +42,6 @@ def operands(shape, dtype, device=DEVICE, names=ALL):
     }
 
 
-@pytest.mark.once
 @both_norms
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("mean", [0, 100])

@@ -48,7 +48,6 @@ def test_it_is_the_formula_on_the_keys_mask(device, causal):
     assert_defined(*pair(causal=causal, scale=0.3), on(device, operands(queries=9, keys=13, bias=(2, 1, 1, 13))))
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
 @pytest.mark.parametrize("bias", [None, (2, 1, 150, 200)], ids=["plain", "biased"])
 def test_error_is_at_most_twice_that_of_sdpas_fused_backends(launches, dtype, bias):
@@ -65,7 +64,6 @@ def test_error_is_at_most_twice_that_of_sdpas_fused_backends(launches, dtype, bi
 FUSED_ON_A_CPU = torch.nn.attention.SDPBackend.FLASH_ATTENTION
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 33), (33, 65), (65, 1), (130, 131), (260, 129), (3, 1025)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_any_lengths(launches, queries, keys, causal):
@@ -77,7 +75,6 @@ def test_any_lengths(launches, queries, keys, causal):
     assert set(launches) == KERNELS
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(("depth", "width"), [(1, 1), (8, 8), (63, 63), (80, 80), (192, 128), (256, 256), (32, 256)])
 def test_any_head_dimensions_up_to_256(launches, depth, width):
     assert_defined(*pair(), operands((2,), 33, 65, depth, torch.float16, width=width))
@@ -156,7 +153,6 @@ def test_only_the_bias_may_train_and_is_never_expanded(launches, shape):
     assert shape[-2:] != (5, 12) or not ours[1].triu(1).any()
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("shape", [(2, 260, 140), (1, 260, 140), (2, 1, 140)], ids=str)
 @pytest.mark.parametrize("multiprocessors", [1, 132])
 def test_a_bias_of_several_tiles_gets_its_gradient_in_skipped_ones_too(set_chip, shape, multiprocessors):
@@ -200,7 +196,6 @@ def test_a_row_with_no_key_gives_zero_and_one_under_the_least_number_is_uniform(
     assert (output.unique().tolist(), grad_v.unique().tolist(), bool(grad_q.any())) == expected and launches
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("logit", [-120, -1e5, 1e9])
 @pytest.mark.parametrize(("queries", "keys", "seen"), [(192, 192, None), (1, 128, None), (2, 300, 0), (2, 300, 290)])
 def test_extreme_logits_give_the_values_and_finite_gradients(launches, logit, queries, keys, seen):
@@ -379,7 +374,6 @@ def test_all_lengths_share_a_few_variants(monkeypatch):
     assert 3 <= len(variants) <= 10
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("shared_memory_bytes", [2**16, 227 * 1024], ids=["small", "large"])
 @pytest.mark.parametrize("depth", [64, 128, 256])
 def test_a_gpus_tiles_give_the_same_results(monkeypatch, depth, shared_memory_bytes):
@@ -456,7 +450,6 @@ def written_out(steps, shape, dtype=torch.float32):
     return fusing.seeded(WrittenOut, steps, shape).to(dtype), inputs
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("precision", [torch.float32, torch.float16, "autocast"], ids=str)
 @pytest.mark.parametrize("steps", STEPS)
 def test_written_out_attention_has_stocks_mask_and_at_most_twice_its_error(launches, steps, precision):
@@ -468,7 +461,6 @@ def test_written_out_attention_has_stocks_mask_and_at_most_twice_its_error(launc
     assert fusing.patterns_run(fused) == {"attention"} and "dropout_attention_keys_kernel" in launches
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("steps", ["causal", "a finite fill"])
 def test_written_out_attention_over_many_tiles(monkeypatch, steps):
     monkeypatch.setattr(tilings, "INTERPRETED", tilings.Tiling(32, 32, stages=1))

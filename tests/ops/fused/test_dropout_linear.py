@@ -33,7 +33,6 @@ def operands(shape, rank, dtype, device=DEVICE, parameter_dtype=None):
     return {name: each.to(device) for name, each in ({"input": values(*shape, dtype=dtype)} | parameters).items()}
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("rank", [16, 40, 128, 520])
 def test_error_is_at_most_twice_eagers(device, large_products, rank, dtype):

@@ -56,7 +56,6 @@ def operands(shape, dtype, device=DEVICE, names=("input", "bias", "residual")):
     return {name: values(*sizes[name], dtype=dtype, seed=at).to(device) for at, name in enumerate(names)}
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_error_is_at_most_twice_eagers(device, activation, dtype):
@@ -70,7 +69,6 @@ def test_each_part_is_optional_and_applies_without_dropout(activation, names, p,
     assert_accurate(*pair(activation, p, training), operands((40, 72), torch.bfloat16, names=names))
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("shape", [(70, 1), (33, 7), (9, 1001), (3, 16390), (3000, 64), (128,)], ids=str)
 def test_any_width(device, shape):
     assert_accurate(*pair("silu"), operands(shape, torch.float64, device))

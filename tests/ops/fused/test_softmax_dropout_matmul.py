@@ -52,7 +52,6 @@ def assert_agree(functions, tensors):
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 @pytest.mark.parametrize("return_weights", [False, True])
 def test_error_is_at_most_twice_eagers(device, dtype, return_weights):
@@ -60,7 +59,6 @@ def test_error_is_at_most_twice_eagers(device, dtype, return_weights):
     assert_accurate(*pair(scale=0.7, return_weights=return_weights), tensors)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 @pytest.mark.parametrize("return_weights", [False, True])
 def test_peaked_rows_and_values_with_a_common_part_are_as_accurate(dtype, return_weights):
@@ -73,14 +71,12 @@ def test_peaked_rows_and_values_with_a_common_part_are_as_accurate(dtype, return
     assert_accurate(*pair(training=False, return_weights=return_weights), tensors | {"values": tensors["values"] + 8})
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("keys", [1, 3, 50, 127, 1025, 4097, pytest.param(16385, marks=pytest.mark.gpu)])
 def test_any_number_of_keys(launches, keys):
     assert_agree(pair(), operands((3, keys), 8))
     assert set(launches) == KERNELS
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("width", [1, 80, 256])
 def test_any_width_up_to_256(launches, width, dtype):
@@ -306,7 +302,6 @@ def assert_fused_accurately(body, file, shape, precision="fp32", *, frozen=()):
     assert patterns_run(fused) == {attention.NAME}
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_fused_error_is_at_most_twice_stocks(tmp_path, launches, ending, precision):
@@ -314,7 +309,6 @@ def test_fused_error_is_at_most_twice_stocks(tmp_path, launches, ending, precisi
     assert set(launches) >= KERNELS
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize(
     "shape", [(1, 1, 37, 51), (2, 1, 37, 51), (2, 2, 17, 51), (2, 4, 9, 127), (1, 2, 6, 1025)], ids=str
@@ -372,13 +366,11 @@ def gpus_tiles(monkeypatch):
     monkeypatch.setattr(launching, "tiling_for", as_on_a_gpu)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(("keys", "width"), [(72, 16), (71, 16), (72, 128), (71, 128), (71, 256)])
 def test_a_gpus_tiles_give_the_same_results(gpus_tiles, keys, width):
     assert_accurate(*pair(), operands((70, keys), width, torch.float16))
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("keys", [72, 71])
 @pytest.mark.parametrize("results", ["w @ v", "w @ v, w"])
 def test_a_gpus_tiles_give_a_fused_call_the_same_results(gpus_tiles, tmp_path, keys, results):
