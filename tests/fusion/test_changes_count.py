@@ -3,6 +3,7 @@
 import contextvars
 import copy
 import functools
+import gc
 import random
 import types
 import warnings
@@ -15,8 +16,18 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
-from fusing import assert_close_to, assert_faithful, counting_captures, patterns_run, seeded, sites, step, stock
-from helpers import DEVICE, values
+from fusing import (
+    assert_close_to,
+    assert_faithful,
+    counting_captures,
+    fused_function,
+    patterns_run,
+    seeded,
+    sites,
+    step,
+    stock,
+)
+from helpers import DEVICE, assert_same, values
 
 INPUT = values(6, 8)
 GAIN = 2.0
@@ -229,3 +240,18 @@ def test_a_warning_comes_in_each_call():
         warnings.simplefilter("error")
         fused(INPUT)
     assert sites(fused)[""].fused_calls == 2
+
+
+def test_a_new_class_at_the_address_of_a_dead_one():
+    class Doubles:
+        pass
+
+    model = fused_function(lambda x, kind: F.dropout(x * 0) + x * (2 if isinstance(kind, Doubles) else 3))
+    model(input := values(4, 8), (kind := type("Kind", (), {}))())
+    address = id(kind)
+    del kind
+    gc.collect()
+    # The allocator all but surely gives it to one of these.
+    kind = max([type("Kind", (Doubles,), {}) for _ in range(2000)], key=lambda each: id(each) == address)
+    assert_same(model(input, kind()), input * 2)
+    assert patterns_run(model)

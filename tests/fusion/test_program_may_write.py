@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
 from adapters import INPUTS, lora
-from fusing import Calls, assert_close_to, fused_function, patterns_run, seeded, step, stock
+from fusing import Calls, assert_close_to, assert_faithful, fused_function, patterns_run, seeded, step, stock
 from helpers import DEVICE, assert_same, generator_at, leaf, saved_by, values
 
 
@@ -101,6 +101,22 @@ def test_a_write_within_the_graph(function):
     fused = fused_function(function)
     assert_close_to(*[step(each, *inputs, call=call, backend=stock) for each in (fused, Calls(function))])
     assert patterns_run(fused)
+
+
+def test_two_matches_share_no_copy_of_a_tensor_that_is_written_between_them():
+    def function(x, weight):
+        first = F.linear(F.dropout(y := x * 1), weight)
+        y.view(-1).mul_(-2)
+        return first * F.linear(F.dropout(y), weight), y
+
+    fused = assert_faithful(Calls(function), values(8, 8), values(8, 8, seed=1))
+    assert gems_dropout.fused_code(fused).count("fused_dropout_linear(") == 2
+
+
+def test_an_op_that_copies_for_some_strides_alone_is_not_trusted_to():
+    """A fake tensor's strides may not be the real one's."""
+    fused = assert_faithful(Calls(lambda x, w: F.linear(F.dropout(x.T.contiguous()), w)), values(8, 8), values(8, 8))
+    assert "copy_to_save(" in gems_dropout.fused_code(fused)
 
 
 def test_a_checkpoint_copies_only_when_it_recomputes(monkeypatch):

@@ -227,6 +227,13 @@ def test_it_runs_whole_and_the_report_says_why(subset_sizes, case):
     assert cause in reason(models[0]) and not subset_sizes and sites(models[0])[""].fused_calls == 2
 
 
+def test_one_graph_skips_at_each_length(subset_sizes):
+    models = with_branch(lambda m, x: x.unflatten(2, (2, -1)).flip(2).view(x.shape))
+    for length in (8, 6, 4):
+        assert_alike(models, seeds=[0], input=values(BATCH, length, WIDTH))
+    assert len(subset_sizes) == sites(models[0])[""].fused_calls == 3
+
+
 def _step(random, rank):
     first, second = random.randrange(rank), random.randrange(rank)
     return random.choice(

@@ -82,6 +82,13 @@ def test_stochastic_depth_compiles_once_for_all_rates(compiles, library):
     assert compiles.call_count == 1 and patterns_run(fused) == {"inductor"}
 
 
+def test_two_equal_draws_stay_two():
+    model = seeded(Residual, p=0.5)
+    model.branch = model.path
+    assert_alike(fused := fused_copy(model), model, values(16, WIDTH))
+    assert patterns_run(fused) == {"inductor"}
+
+
 def test_a_rate_that_no_op_of_ours_takes_is_guarded(compiles):
     model = seeded(Block, lambda self, x: F.dropout1d(self.dropout(x), self.dropout.p))
     fused = fused_copy(model)
@@ -126,6 +133,14 @@ def test_whatever_stock_does_not_save_may_be_written_before_backward():
     # Left to itself, Inductor saves the input and the bias, and computes the sum again.
     model = seeded(Block, lambda self, x: self.dropout((x + self.dense.bias).sin() @ self.dense.weight).exp() * 1)
     assert_alike(fused := fused_copy(model), model, INPUT, call=written)
+    assert_compiled(fused)
+
+
+def test_attentions_output_may_be_written_though_our_kernel_needs_it():
+    model = Calls(lambda q, v: F.dropout((q @ q.mT).softmax(-1), 0.2) @ v)
+    fused, inputs = fused_copy(model), (values(1, 6, 8), values(1, 6, 8, seed=1))
+    assert_alike(fused, model, *inputs, call=lambda model, *inputs: model(*inputs).mul_(-3))
+    assert patterns_run(fused) == {"attention"}
     assert_compiled(fused)
 
 

@@ -153,3 +153,10 @@ def test_sdpa_goes_by_the_backends_that_are_allowed_in_each_call():
         fused(*operands())
     assert sites(fused)[""].fused_calls == 1 and "math backend was asked for alone" in sites(fused)[""].reason
     assert not gems_dropout.stats()["scaled_dot_product_attention"].triton_calls
+
+
+def test_keys_that_are_filled_with_a_finite_number_keep_their_weight_in_whole_tiles():
+    is_padding = torch.arange(400, device=DEVICE) > 50
+    model = Calls(lambda q, k, v: attend((q @ k.mT).masked_fill(is_padding, -1.0), v))
+    fused = assert_faithful(model, values(1, 5, DEPTH), values(1, 400, DEPTH, seed=1), values(1, 400, DEPTH, seed=2))
+    assert patterns_run(fused) == {"attention"}

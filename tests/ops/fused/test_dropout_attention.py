@@ -196,6 +196,14 @@ def test_a_row_with_no_key_gives_zero_and_one_under_the_least_number_is_uniform(
     assert (output.unique().tolist(), grad_v.unique().tolist(), bool(grad_q.any())) == expected and launches
 
 
+def test_a_row_under_the_least_number_gets_the_gradient_of_a_uniform_one(launches):
+    tensors, least = operands((), 3, 40), torch.full((3, 40), torch.finfo().min, device=DEVICE)
+    ours = results_of(pair(mask=least)[0], tensors)
+    uniform = results_of(pair()[1], tensors | {"q": tensors["q"] * 0})
+    torch.testing.assert_close([ours[each] for each in (0, "q", "v")], [uniform[each] for each in (0, "q", "v")])
+    assert launches
+
+
 @pytest.mark.parametrize("logit", [-120, -1e5, 1e9])
 @pytest.mark.parametrize(("queries", "keys", "seen"), [(192, 192, None), (1, 128, None), (2, 300, 0), (2, 300, 290)])
 def test_extreme_logits_give_the_values_and_finite_gradients(launches, logit, queries, keys, seen):

@@ -26,11 +26,16 @@ from gems_dropout.tiling.vectors import MAX_WIDTH
 WIDTHS = (1, 2, 4, MAX_WIDTH)
 
 
+def _nearby(size: int, width: int) -> int:
+    """A small one is likely a batch size, and stays. Picking SDPA's backend allocates operands of these sizes."""
+    return size if size < MAX_WIDTH else size - size % MAX_WIDTH + width
+
+
 def _hints(graph: Graph) -> Iterator[Hint]:
     yield dynamo_private.hint
     symbols = [*map(example, symbols_of(graph))]
     for width in WIDTHS if symbols else ():
-        values = [(each, (dynamo_private.hint(each) // MAX_WIDTH + 1) * MAX_WIDTH + width) for each in symbols]
+        values = [(each, _nearby(dynamo_private.hint(each), width)) for each in symbols]
         yield functools.partial(dynamo_private.hint_with, values)
 
 
