@@ -74,3 +74,9 @@ def test_a_gpu_without_tensor_cores_is_left_to_stock():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_only_fp32_values_can_be_too_wide(dtype):
     assert is_fused(work((1, 16, 16), 256, dtype)) == (dtype == torch.bfloat16)
+
+
+def test_changing_lengths_pad_our_tiles_and_not_stocks():
+    fixed = work((4096, 24, 24), 64, torch.bfloat16)
+    changing = fixed._replace(problem=fixed.problem._replace(has_changing_lengths=True))
+    assert changing.stocks_time() == fixed.stocks_time() and changing.our_time() > fixed.our_time()

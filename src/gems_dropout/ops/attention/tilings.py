@@ -7,7 +7,7 @@ from gems_dropout.ops.attention.logits import Logits
 from gems_dropout.ops.attention.problem import ALIGNED, Problem
 from gems_dropout.ops.common.products import LARGE_SHARED_BYTES, LEAST_BLOCK
 from gems_dropout.rng.bit_words import WORD
-from gems_dropout.runtime.plan import Chip
+from gems_dropout.runtime.plan import Chip, Ints
 from gems_dropout.tiling.batches import Matrices
 from gems_dropout.tiling.strides import next_power_of_2
 
@@ -84,13 +84,15 @@ def _is_large(chip: Chip) -> bool:
     return chip.shared_memory_bytes >= LARGE_SHARED_BYTES
 
 
-def trimmed(tiling: Tiling, problem: Problem) -> Tiling:
-    """No larger than a matrix needs."""
-    if problem.has_changing_lengths:
-        return tiling
-    queries, keys = map(next_power_of_2, problem.shape[-2:])
+def no_larger_than(tiling: Tiling, scores_shape: Ints) -> Tiling:
+    queries, keys = map(next_power_of_2, scores_shape[-2:])
     queries, keys = min(tiling.queries, max(queries, LEAST_BLOCK)), min(tiling.keys, max(keys, WORD.value))
     return tiling._replace(queries=queries, keys=keys)
+
+
+def trimmed(tiling: Tiling, problem: Problem) -> Tiling:
+    """Lengths that change keep whole tiles, so that they share their kernels."""
+    return tiling if problem.has_changing_lengths else no_larger_than(tiling, problem.shape)
 
 
 def _by_row_bytes(tilings: dict[int, Tiling], problem: Problem) -> Tiling:

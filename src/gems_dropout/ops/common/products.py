@@ -39,10 +39,13 @@ class Product(NamedTuple):
     def dtype(self) -> torch.dtype:
         return torch.promote_types(self.left.dtype, self.right.dtype)
 
+    @property
+    def rank(self) -> int:
+        return min(*self.left.shape, *self.right.shape)
+
     def block_for(self, size: int, most: int) -> int:
-        """Only the least size, the rank, gets a smaller one. Kernels then suit any number of tokens."""
-        is_rank = size == min(*self.left.shape, *self.right.shape)
-        return min(most, max(next_power_of_2(size), LEAST_BLOCK)) if is_rank else most
+        """Only the rank gets a smaller one. Kernels then suit any number of tokens."""
+        return min(most, max(next_power_of_2(size), LEAST_BLOCK)) if size == self.rank else most
 
 
 class Tiling(NamedTuple):
@@ -60,8 +63,9 @@ class Tiling(NamedTuple):
 
     def fitted(self, chip: Chip, product: Product) -> "Tiling":
         """No deeper than the rank, and within the chip's shared memory."""
-        tiling = self._replace(inner=product.block_for(product.left.shape[1], self.inner))
-        if product.block_for(product.left.shape[1], 2 * self.inner) <= self.inner:
+        depth = product.left.shape[1]
+        tiling = self._replace(inner=product.block_for(depth, self.inner))
+        if depth == product.rank and depth <= self.inner:  # One pass has nothing to load ahead.
             tiling = tiling._replace(stages=1)
         while tiling.shared_bytes(product) > chip.shared_memory_bytes and tiling.stages > 1:
             tiling = tiling._replace(stages=tiling.stages - 1)

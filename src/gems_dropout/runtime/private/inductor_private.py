@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch.fx import Node
 
-from gems_dropout.runtime.private.torch_private import base_of, is_plain_tensor
+from gems_dropout.runtime.private.torch_private import base_of, is_fake, is_plain_tensor
 
 Options = Mapping[str, Any]  # of Inductor
 
@@ -27,7 +27,6 @@ _NAMES = {
     "saving draw": "torch._prims.rng_prims:run_and_save_rng_state",
     "unchecked index": "torch:ops.aten._unsafe_index.Tensor",
     "fake mode": "torch._guards:detect_fake_mode",
-    "fake tensor": "torch._subclasses.fake_tensor:FakeTensor",
     "install guard": "torch._dynamo.guards:install_guard",
     "guard manager": "torch._dynamo.guards:GuardBuilder.get_guard_manager",
 }
@@ -158,8 +157,8 @@ def traced_value(node: Node) -> object:
     return node.meta.get("example_value")
 
 
-def _is_plain(value: object) -> bool:
-    if not isinstance(value, _get("fake tensor")) or value.layout != torch.strided or value.is_nested:
+def _is_plain(value: Any) -> bool:
+    if not is_fake(value) or value.layout != torch.strided or value.is_nested:
         return False
     return not any(map(depends_on_data, (*value.shape, *value.stride(), value.storage_offset())))
 

@@ -26,6 +26,10 @@ failed_variants: set[tuple] = set()
 _warned_of: set[type] = set()
 
 
+def _empty_draft(device: torch.device, arguments: int) -> Draft:
+    return Draft(target.chip(device), device, arguments, is_captured=target.is_capturing(device))
+
+
 def draft_for(*arguments: object) -> tuple[Draft, list[Any]]:
     """An empty plan for a call on the target, and the call's arguments with a spec in place of each tensor."""
     device, described = None, list(arguments)
@@ -33,7 +37,7 @@ def draft_for(*arguments: object) -> tuple[Draft, list[Any]]:
         if isinstance(argument, torch.Tensor):
             device, described[slot] = device or argument.device, spec_of(slot, argument)
     assert device is not None
-    return Draft(target.chip(device), device, len(arguments), is_captured=target.is_capturing(device)), described
+    return _empty_draft(device, len(arguments)), described
 
 
 def launches_of(plan: Plan, device: torch.device) -> Iterator[Launch]:
@@ -44,9 +48,8 @@ def launches_of(plan: Plan, device: torch.device) -> Iterator[Launch]:
         given = [
             each and each._replace(slot=at, needs_grad=False) for at, each in enumerate((*grads, *derivative.saved))
         ]
-        draft = Draft(target.chip(device), device, len(given), is_captured=target.is_capturing(device))
         with contextlib.suppress(Declined):
-            yield from launches_of(derivative.plan(draft, *given), device)
+            yield from launches_of(derivative.plan(_empty_draft(device, len(given)), *given), device)
 
 
 def _load(launch: Launch, plan: Plan, device: torch.device) -> LoadedLaunch:

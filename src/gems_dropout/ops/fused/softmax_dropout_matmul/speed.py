@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from gems_dropout.ops.attention.problem import Problem
-from gems_dropout.ops.attention.tilings import FULL_TILING, trimmed
+from gems_dropout.ops.attention.tilings import FULL_TILING, Tiling, no_larger_than, trimmed
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.plan import H100, Chip
 from gems_dropout.tiling.strides import cdiv
@@ -75,9 +75,9 @@ class Work(NamedTuple):
             return _IN_16_BITS
         return _IN_TF32 if self.problem.precision(self.chip).tf32.value else _IN_FP32
 
-    def _in_whole_tiles(self) -> tuple[int, int]:
-        """How many scores and rows that makes. Stock's products pad much as our kernels do."""
-        (*batch, queries, keys), tile = self.problem.shape, trimmed(FULL_TILING, self.problem)
+    def _in_whole_tiles(self, tile: Tiling) -> tuple[int, int]:
+        """How many scores and rows that makes."""
+        *batch, queries, keys = self.problem.shape
         queries, keys = cdiv(queries, tile.queries) * tile.queries, cdiv(keys, tile.keys) * tile.keys
         return math.prod(batch) * queries * keys, math.prod(batch) * (queries + keys)
 
@@ -86,14 +86,17 @@ class Work(NamedTuple):
 
     def our_time(self) -> float:
         """A program goes along all keys forward, and all queries backward. Few programs leave the GPU waiting."""
-        problem, fit, (scores, rows) = self.problem, self._fit, self._in_whole_tiles()
+        problem, fit = self.problem, self._fit
+        scores, rows = self._in_whole_tiles(trimmed(FULL_TILING, problem))
         costs, width, (queries, keys) = fit.ours, problem.block_width / USUAL_WIDTH, problem.shape[-2:]
         busy = self._on_this_chip(scores * costs.score + (scores * costs.product + rows * costs.row) * width) / 2
         slowness = math.sqrt(max(width, 1)) * (1 if problem.has_aligned_rows else fit.unaligned_passes)
         return max(busy, keys * fit.forward_key * slowness) + max(busy, queries * fit.backward_query * slowness)
 
     def stocks_time(self) -> float:
-        problem, costs, (scores, rows) = self.problem, self._fit.stocks, self._in_whole_tiles()
+        """Its products pad much as our kernels do, but cuBLAS picks its tiles anew for each length."""
+        problem, costs = self.problem, self._fit.stocks
+        scores, rows = self._in_whole_tiles(no_larger_than(FULL_TILING, problem.shape))
         per_score = costs.score + self.folded_steps * problem.dtype.itemsize * STOCKS_STEP
         per_score += STOCKS_FP32_WEIGHTS * (self.dropped_dtype.itemsize > problem.dtype.itemsize)
         products = (scores * costs.product + rows * costs.row) * problem.width / USUAL_WIDTH
