@@ -67,7 +67,9 @@ def test_blocks_compile_once_whatever_their_rates_and_once_more_for_changing_len
     for length, count in [(11, 1), (7, 2), (20, 2)]:
         assert_alike(fused, model, call=lambda model, length=length: call(model, length=length))
         assert compiles.call_count == count
-    assert patterns_run(fused) == {"attention", "inductor"} and not counters
+    assert patterns_run(fused) == {"attention", "inductor"}
+    # On a GPU, Inductor's kernels time themselves when they first run.
+    assert not [name for each in counters.values() for name in each if not name.startswith("benchmarking.")]
     assert_compiled(fused.encoder)
     assert "fused_call(name = 'compiled_sdpa'" in gems_dropout.fused_code(fused)
 

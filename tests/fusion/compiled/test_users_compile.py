@@ -125,6 +125,8 @@ def test_a_checkpoint_recomputes_the_fused_calls_on_their_own_masks(launches, is
     model, input = Adapted(), values(2, 2, 10, INPUTS) / 2
     own = gems_dropout.fuse(copy.deepcopy(model))
     compiled = whole(lambda model, x: checkpoint(model, x, use_reentrant=is_reentrant))
+    step(own, input, call=compiled, backend=without_cudnn)  # The self-check may run the kernel too.
+    launches.clear()
     ours = step(own, input, call=compiled, backend=without_cudnn)
     assert [list(launches).count(each) for each in (ATTENTION_KERNEL, "dropout_draw_kernel")] == [2, 2]
     assert_close_to(ours, step(model, input, backend=stock))
@@ -188,7 +190,7 @@ def test_the_layer_may_attend_to_other_tensors_and_return_its_weights():
 
     layer = seeded(nn.MultiheadAttention, 16, 2, dropout=0.2)
     own = compiled_copy(layer, *[values(5, 2, 16, seed=seed) for seed in range(3)], call=call)
-    assert sites(own)[""].fused_calls == 2 and gems_dropout.stats()["dropout"].triton_calls >= 2
+    assert sites(own)[""].fused_calls == 2 and gems_dropout.stats().triton_calls >= 2
 
 
 @pytest.mark.parametrize("precision", ["fp32 over bf16", "fp32 under autocast"])

@@ -81,6 +81,37 @@ def test_qlora_gives_pefts_results(monkeypatch, bits, settings, dtype, autocast)
     for mine, other in zip(*[[*each.outputs, *each.gradients.values()] for each in (ours, theirs)], strict=True):
         assert mine.dtype == other.dtype and (mine - other).norm() < 0.01 * other.norm()
     assert patterns_run(fused) == {"dropout, linear"}
+    assert ".clone()" not in gems_dropout.fused_code(fused) or "lora_bias" in settings
+
+
+class Cloning(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.down, self.up = nn.Linear(16, 4, bias=False), nn.Linear(4, 16, bias=False)
+        self.dropout, self.between = nn.Dropout(0.3), between
+
+    def forward(self, input):
+        base = input.sin()
+        clone = base.clone()
+        others = self.between(base, clone)
+        return clone + self.up(self.down(self.dropout(input))) * 2, others
+
+
+@pytest.mark.parametrize(
+    ("between", "is_cloned"),
+    [
+        (lambda base, clone: base.cos(), False),
+        (lambda base, clone: base.add_(1), True),
+        (lambda base, clone: clone, True),
+    ],
+    ids=["the base is read", "the base is written", "the clone is returned"],
+)
+def test_a_clone_of_the_bases_result_is_left_out_if_nothing_could_tell(between, is_cloned):
+    model, input = seeded(Cloning, between), values(3, 9, 16)
+    fused = gems_dropout.fuse(copy.deepcopy(model))
+    assert_close_to(step(fused, input), step(model, input, backend=stock))
+    assert patterns_run(fused) == {"dropout, linear"} and (".clone()" in gems_dropout.fused_code(fused)) == is_cloned
+    assert "(lora, " in gems_dropout.fused_code(fused)
 
 
 @pytest.mark.interpreter

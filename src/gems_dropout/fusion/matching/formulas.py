@@ -123,7 +123,7 @@ def _word(name: str) -> Callable[..., Term]:
 dropout, sdpa, linear, activation, norm = map(_word, ("dropout", "sdpa", "linear", "activation", "norm"))
 cast, view, softmax, matmul, baddbmm, fill = map(_word, ("cast", "view", "softmax", "matmul", "baddbmm", "fill"))
 empty, rand, bernoulli, floor = map(_word, ("empty", "rand", "bernoulli", "floor"))
-square, row_mean, rsqrt = map(_word, ("square", "row mean", "rsqrt"))
+square, row_mean, rsqrt, clone = map(_word, ("square", "row mean", "rsqrt", "clone"))
 
 
 def optional(step: Callable[[Term], Term], input: Term) -> Term:

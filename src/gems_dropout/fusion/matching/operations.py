@@ -192,6 +192,7 @@ _SPELLINGS: dict[str, Callable[..., Operation]] = {
     "rms_norm": _rms_norm,
     **dict.fromkeys(["to", "type", "type_as", "float", "half", "bfloat16", "double"], _cast),
     **dict.fromkeys(["view", "reshape", "contiguous", "flatten", "unflatten", "squeeze", "unsqueeze"], _view),
+    "clone": _unary("clone"),
     "softmax": _softmax,
     **dict.fromkeys(["matmul", "bmm"], _matmul),
     "einsum": _einsum,

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gems_dropout.fusion.matching.formulas import NONE, Name, Term, cast, dropout, linear, optional, term_of
+from gems_dropout.fusion.matching.formulas import NONE, Name, Term, cast, clone, dropout, linear, optional, term_of
 from gems_dropout.fusion.matching.matches import Match, Pattern, Replacement
 from gems_dropout.fusion.matching.operations import example, is_number, is_tensor
 from gems_dropout.fusion.patterns.linear import NAME, Projected, projected
@@ -21,8 +21,9 @@ from gems_dropout.tiling.strides import is_dense
 
 
 def formula(base: Term, dropped: Term, down: Name, up: Name, scaling: Name) -> Term:
+    """peft clones the result of a 4-bit base."""
     update = linear(linear(Name("dropped")(dropped), down, NONE), up, NONE) * scaling
-    return optional(cast, base + optional(cast, update))
+    return optional(cast, optional(clone, base) + optional(cast, update))
 
 
 def _plain_base(input: Name, weight: Name, bias: Name) -> Term:
