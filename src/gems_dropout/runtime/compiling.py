@@ -8,8 +8,8 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import torch
 
@@ -95,8 +95,7 @@ def _pointer_type(dtype: torch.dtype) -> str:
     return "*" + _SIGNATURE_NAMES.get(element, element.name)
 
 
-def compile_kernel(launch: Launch, gpu: object = None) -> CompiledKernel:
-    """Compile for the current GPU, or without one for a `GPUTarget`."""
+def _source_of(launch: Launch) -> Any:
     constants: dict[tuple[int, ...], object] = {}
     attributes: dict[tuple[int, ...], list] = {}
 
@@ -118,18 +117,25 @@ def compile_kernel(launch: Launch, gpu: object = None) -> CompiledKernel:
         return "i32" if part < 2**31 else "i64"
 
     signature = dict(zip(launch.kernel.arg_names, type_of(launch.arguments, ()), strict=True))
+    return triton.compiler.ASTSource(launch.kernel, signature, constants, attributes)
+
+
+def compile_kernel(launch: Launch, gpu: object = None) -> CompiledKernel:
+    """Compile for the current GPU, or without one for a `GPUTarget`."""
     options = {"num_warps": launch.warps, "enable_fp_fusion": launch.fuse_products, "maxnreg": launch.registers}
     with contextlib.ExitStack() as turn:
         turn.enter_context(_front_end_lock)
-        source = triton.compiler.ASTSource(launch.kernel, signature, constants, attributes)
+        source = _source_of(launch)
         triton_private.after_front_end(source, turn.close)
         return triton.compile(source, target=gpu, options=options)
 
 
-def compile_side_by_side(launches: Iterable[Launch], gpu: object) -> list[CompiledKernel | None]:
+def compile_side_by_side(launches: Collection[Launch], gpu: object) -> list[CompiledKernel | None]:
     """For a `GPUTarget`. None stands for one that fails. No thread is left when this returns."""
     with concurrent.futures.ThreadPoolExecutor(thread_name_prefix="gems_dropout compiler") as pool:
         futures = [pool.submit(compile_kernel, each, gpu) for each in launches]
+        for source in {repr(each.signature): each for each in map(_source_of, launches)}.values():
+            pool.submit(triton_private.build_launcher, source)
         for future in futures:
             with progress.preparing("kernel"):
                 while not concurrent.futures.wait([future], progress.TICK_SECONDS).done:

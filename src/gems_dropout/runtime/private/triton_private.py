@@ -1,5 +1,6 @@
 """Every use of a private Triton name, each with a public route to fall back on."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,12 @@ def load(compiled: CompiledKernel, parameters: int) -> Handle | None:
         return Handle(compiled.function, 32 * metadata.num_warps, metadata.shared, bytes(16))
     except (AttributeError, KeyError):
         return None
+
+
+def build_launcher(source: Any) -> None:
+    """Into Triton's cache. Triton 3.6 runs the C compiler for each signature, and would do so one kernel at a time."""
+    with contextlib.suppress(AttributeError):  # It reads the compiled kernel's metadata only afterwards.
+        triton.runtime.driver.active.launcher_cls(source, None)
 
 
 def after_front_end(source: Any, callback: Callable[[], None]) -> None:
