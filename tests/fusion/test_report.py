@@ -211,3 +211,9 @@ def test_long_names_and_reasons_fit_120_columns_and_the_names_still_work_in_excl
     assert max(map(len, printed)) <= 120 and printed[2].startswith("*.")
     (site,) = gems_dropout.fusion_report(gems_dropout.fuse(make(), exclude=printed[2].split()[:1]))
     assert site.advice == "Take it out of exclude"
+
+
+def test_the_totals_of_a_model_whose_rates_are_all_0_say_so():
+    model = gems_dropout.fuse(seeded(nn.TransformerEncoderLayer, 8, 2, 16, dropout=0.0))
+    model(values(2, 3, 8))
+    assert str(gems_dropout.fusion_report(model)).startswith("no dropout site dropped anything\n")

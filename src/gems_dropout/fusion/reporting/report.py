@@ -63,6 +63,8 @@ def _idle_line(sites: Sequence[Site]) -> str:
 class Report(list[Site]):
     def totals(self) -> str:
         counts = collections.Counter(Route(site.route) for site in self)
+        if counts[Route.IDLE] == len(self):
+            return "no dropout site dropped anything"
         pending = f", and {counts[Route.PENDING]} not run yet" * bool(counts[Route.PENDING])
         return f"{counts[Route.FUSED]} of {counted(len(self) - counts[Route.IDLE], 'dropout site')} fused{pending}"
 
