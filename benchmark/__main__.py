@@ -1,11 +1,9 @@
 """Measures every op beside its peers, writes results.json, and prints tables and draws plots from it."""
 
 import argparse
-import concurrent.futures
 import importlib.metadata
 import importlib.util
 import json
-import multiprocessing
 import os
 import shutil
 import subprocess
@@ -18,14 +16,14 @@ import triton
 from tqdm import tqdm
 
 import gems_dropout
-from benchmark import compiled, host, inductor, jobs, kernels, plots, report, sdpa_calls, sdpa_steps, steps, targets
+from benchmark import compiled, host, jobs, kernels, plots, processes, report, sdpa_calls, steps, targets
 from benchmark.cases import CASES, FULL_SIZE
 from benchmark.contenders import OURS, peer_versions
 from benchmark.kernels import Job
+from benchmark.sdpa_calls import SDPA_PARTS
 from benchmark.workloads import LIBRARIES
 
-OF_MODELS = ("host", "steps", "jobs", "compiled", "inductor")
-PARTS = (*OF_MODELS, "ranks", "attention", "sdpa_calls", "sdpa_steps", "kernels", "sweep")
+PARTS = ("host", "steps", "jobs", "compiled", "ranks", "attention", *SDPA_PARTS, "kernels", "sweep")
 
 
 def _jobs(part: str, pattern: str) -> list[Job]:
@@ -38,7 +36,7 @@ def _jobs(part: str, pattern: str) -> list[Job]:
 
 def _compile_in_parallel(warm_up: Callable, items: list) -> None:
     workers = min(os.cpu_count() or 1, 12, torch.cuda.mem_get_info()[0] // (6 * 2**30)) or 1
-    with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    with processes.pool(workers) as pool:
         list(tqdm(pool.map(warm_up, items), "compiling", len(items)))
 
 
@@ -72,20 +70,16 @@ def _measure(parts: list[str], pattern: str, file: Path, commit: str) -> None:
         all_jobs = [job for job in reversed(all_jobs) if job.count <= 2**16 or job.count == FULL_SIZE]
         _compile_in_parallel(kernels.warm_up, all_jobs)
     for part in parts:
-        if whole := {"host": host, "jobs": jobs}.get(part):
-            results[part] = whole.measure()
+        if part == "host":
+            results[part] = host.measure()
+        elif part == "jobs":
+            results[part] = [*jobs.measure()]
         elif part == "compiled":
-            results[part] = compiled.measure(matching(compiled.MODELS))
-        elif part == "inductor":
-            results[part] = [row for name in tqdm(matching(inductor.MODELS), part) for row in inductor.measure(name)]
-        elif part == "sdpa_calls":
-            calls = [each for each in sdpa_calls.CALLS if pattern in each.name]
+            results[part] = [*compiled.measure(matching(compiled.MODELS))]
+        elif part in SDPA_PARTS:
+            calls = [each for each in SDPA_PARTS[part] if pattern in each.name]
             _compile_in_parallel(sdpa_calls.warm_up, calls)
             results[part] = [row for call in tqdm(calls, part) for row in sdpa_calls.measure(call)]
-        elif part == "sdpa_steps":
-            results[part] = [row for name in tqdm(matching(sdpa_steps.WORKLOADS)) for row in sdpa_steps.measure(name)]
-            steps.free_the_last_model()
-            results[part] += compiled.measure(matching(compiled.SDPA_MODELS))
         else:
             measure, items = (
                 (steps.measure, matching(steps.MODELS)) if part == "steps" else (kernels.measure, cases[part])
@@ -111,8 +105,7 @@ def main() -> None:
     if not options.redraw:
         if gems_dropout.device == "cpu" or not torch.cuda.is_available():
             sys.exit("The benchmark needs a GPU, with Triton's interpreter off.")
-        of_sdpa = *[each.name for each in sdpa_calls.CALLS], *sdpa_steps.WORKLOADS, *compiled.SDPA_MODELS
-        if not any(options.case in name for name in (*CASES, *steps.MODELS, *compiled.MODELS, *of_sdpa)):
+        if not any(options.case in name for name in (*CASES, *steps.MODELS, *[each.name for each in sdpa_calls.CALLS])):
             parser.error(f"no case's name contains {options.case!r}")
         if not options.commit:
             parser.error("this is no git checkout, so name its commit with --commit")

@@ -1,167 +1,146 @@
-"""`torch.compile` with its own dropout and with `compiled=True`, and for a workload of each group, `fuse` beside them.
+"""Each way to train with Inductor, with and without us, beside eager stock. cuDNN's SDPA is off unless it is named.
 
-`SDPA_MODELS` have other variants. Each variant has a process and empty caches of its own. They take their first steps
-side by side, and are then timed in turns.
+Each compiled variant has a process and empty caches of its own. Those of several models compile side by side, and are
+then timed in turns.
 """
 
 import concurrent.futures
 import contextlib
 import functools
-import multiprocessing
 import os
 import tempfile
+import threading
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
+import torch._dynamo
+import torch._functorch.config
+from torch import nn
 
 import gems_dropout
-from benchmark import steps, workloads
-from benchmark.contenders import COMPILED, CUDNN, OURS, STOCK
-from benchmark.steps import DROPOUT_OFF, FUSE, STOCK_AGAIN, Trainer
+from benchmark import processes, steps
+from benchmark.contenders import COMPILED, CUDNN, STOCK
+from benchmark.steps import FUSE, INDUCTOR, STOCK_AGAIN, Trainer
+from benchmark.workloads import WORKLOADS
 
-EAGER_MASKS = "compiled=True"
-WITH_ATTENTION, WITH_BOTH = "torch.compile, attention=True", "compiled=True, attention=True"
-SWITCHES = {
-    EAGER_MASKS: {"compiled": True},
-    WITH_ATTENTION: {"attention": True},
-    WITH_BOTH: {"compiled": True, "attention": True},
-}
-EAGER_VARIANTS = (STOCK, STOCK_AGAIN, OURS, FUSE, DROPOUT_OFF)
-MEASURES = ("step_ms", "peak_bytes", "first_step_seconds")
-COMPILE_TIME_TARGET = 1.15
-GIB_AT_ONCE = 64  # of the GPU's memory, for the models that compile side by side
+FUSED_AND_COMPILED, BY_BLOCKS = "fuse, torch.compile", "torch.compile by blocks"
+OURS, PEERS = (INDUCTOR, FUSED_AND_COMPILED), (COMPILED, BY_BLOCKS)
+EAGER = (STOCK, STOCK_AGAIN, CUDNN, FUSE)  # These share a process.
 
-
-class Model(NamedTuple):
-    make: Callable[[], workloads.Workload]
-    gib: int  # that its processes take together
-    targets: tuple[float, ...] = ()  # for the `MEASURES`, over torch.compile's
-    variants: tuple[str, ...] = (COMPILED, EAGER_MASKS)
+# What fits in 80 GB: the models of one wave stay on the GPU, and of each of its lanes one takes a step at a time.
+WAVES = (
+    (("bert 64x512", "mpnet 64x384"), ("t5 96x512, row-major bias", "bert 32x512, eager attention")),
+    (("lora 8x1024",), ("encoder 128x256",), ("deit3-large 128, 0.4 throughout, skipping",)),
+)
+MODELS = [name for wave in WAVES for lane in wave for name in lane]
 
 
-def _shortened(workload: Callable, *sizes: int, layers: int, targets: tuple[float, float]) -> Model:
-    return Model(functools.partial(workload, *sizes, layers=layers), 12, (*targets, COMPILE_TIME_TARGET))
-
-
-BESIDE_FUSE = {"lora 8x1024": 32, "vit 128": 32, "mpnet 64x384": 48, "encoder 128x256": 16}
-MODELS = {
-    **{
-        name: Model(workloads.WORKLOADS[name], gib, variants=(FUSE, COMPILED, EAGER_MASKS))
-        for name, gib in BESIDE_FUSE.items()
-    },
-    "encoder 256x256, 3 layers": _shortened(workloads.encoder, 256, 256, layers=3, targets=(0.92, 0.89)),
-    "vit 128, 3 layers": _shortened(workloads.vit, 128, layers=3, targets=(0.98, 0.93)),
-    "bert 64x512, 3 layers": _shortened(workloads.bert, 64, 512, layers=3, targets=(0.98, 0.97)),
-    "lora 8x1024, 2 layers": _shortened(workloads.lora, 8, 1024, layers=2, targets=(0.98, 0.95)),
-}
-SDPA_MODELS = {
-    "bert 64x512, compiled": Model(
-        lambda: workloads.bert(64, 512)._replace(avoids_cudnn=True),
-        GIB_AT_ONCE,
-        variants=(COMPILED, WITH_ATTENTION, WITH_BOTH, CUDNN, DROPOUT_OFF),
-    )
-}
-_ALL_MODELS = MODELS | SDPA_MODELS
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """The outermost modules that repeat."""
+    children = [*model.children()]
+    if isinstance(model, nn.ModuleList | nn.Sequential) and len(children) > 1 and len({*map(type, children)}) == 1:
+        return children
+    return [block for child in children for block in blocks_of(child)]
 
 
 @functools.cache
 def _trainer(name: str) -> Trainer:
     torch.manual_seed(0)
-    return Trainer(_ALL_MODELS[name].make)
+    trainer = Trainer(lambda: WORKLOADS[name]()._replace(avoids_cudnn=True))
+    trainer.optimizer.param_groups[0]["lr"] = 0.0  # The weights stay the same in all processes.
+    return trainer
 
 
-def _first_step(name: str, variant: str, caches: str) -> dict:
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor", TRITON_CACHE_DIR=f"{caches}/triton")
-    trainer = _trainer(name)
-    torch.cuda.synchronize()
-    started = time.perf_counter()
-    if variant in SWITCHES:
-        gems_dropout.enable(**SWITCHES[variant])
-    if variant != FUSE:
+class _Turn(contextlib.AbstractContextManager):
+    """A process's use of its lane's memory."""
+
+    def __init__(self, lane: threading.Lock) -> None:
+        self._lane, self.waited = lane, None
+
+    def take(self, *_: object) -> None:
+        if self.waited is None:
+            started = time.perf_counter()
+            self._lane.acquire()
+            self.waited = time.perf_counter() - started
+
+    def __exit__(self, *_: object) -> None:
+        torch.cuda.empty_cache()
+        if self.waited is not None:
+            self._lane.release()
+
+
+def _set_up(trainer: Trainer, variant: str) -> None:
+    if variant in OURS:
+        gems_dropout.fuse(trainer.model, inductor=variant == INDUCTOR, **trainer.workload.fuse_settings)
+    if variant in (COMPILED, FUSED_AND_COMPILED):
         trainer.loss = torch.compile(trainer.workload.loss)
-    trainer.seconds(variant, 1)
-    seconds = time.perf_counter() - started
-    torch.cuda.empty_cache()
-    return {"first_step_seconds": seconds}
+    for block in blocks_of(trainer.model) if variant == BY_BLOCKS else ():
+        block.forward = torch.compile(block.forward)  # `block.compile()` passes over torch.nn's own layers.
 
 
-def _gradient(trainer: Trainer, loss: Callable[[], torch.Tensor], seed: int) -> tuple[torch.Tensor, int]:
-    torch.manual_seed(seed)
-    with torch.autocast("cuda", torch.bfloat16):
-        value = loss()
-    grads = torch.autograd.grad(value, trainer.optimizer.param_groups[0]["params"], materialize_grads=True)
-    return torch.cat([each.flatten() for each in grads]), torch.cuda.default_generators[0].get_offset()
-
-
-def _likeness_to_eager(name: str) -> dict:
-    trainer = _trainer(name)
-    (expected, offset), (unrelated, _) = (_gradient(trainer, trainer.workload.loss, seed) for seed in (1, 2))
-    gems_dropout.reset_stats()
-    found, found_offset = _gradient(trainer, trainer.loss, 1)
-    distance = ((found - expected).norm() / (unrelated - expected).norm()).item()
-    del found, expected, unrelated
-    torch.cuda.empty_cache()
-    served = gems_dropout.stats().triton_calls
-    return {"served": served, "distance": distance, "has_eagers_offset": found_offset == offset}
+def _first_steps(name: str, variants: tuple[str, ...], caches: str, lane: threading.Lock) -> dict[str, dict]:
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor", TRITON_CACHE_DIR=f"{caches}/triton")
+    torch._functorch.config.donated_buffer = True  # as users have it
+    # torch.compile then holds no activations while it compiles, and needs its turn only afterwards.
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    trainer, (first, *_) = _trainer(name), variants
+    _set_up(trainer, first)
+    with _Turn(lane) as turn:
+        if first in (*PEERS, FUSED_AND_COMPILED):
+            torch._dynamo.on_compile_end(turn.take)
+            rows = {first: trainer.first_steps(first)}
+            rows[first]["first_step_seconds"] -= turn.waited
+        else:
+            turn.take()
+            rows = {variant: trainer.first_steps(variant) for variant in variants}
+        for variant, row in rows.items():
+            row["outcome"] = trainer.seeded_outcome(variant)
+            if variant in (STOCK, CUDNN):
+                row["sdpa"] = trainer.sdpa_backends(variant)
+            if variant in OURS:
+                row["reasons"] = sorted({site.reason for site in gems_dropout.fusion_report(trainer.model)} - {None})
+    return rows
 
 
 def _seconds(name: str, variant: str, count: int) -> float:
-    return _trainer(name).seconds(variant, count)
+    """The others' turns need the memory, so a first step takes it back."""
+    trainer = _trainer(name)
+    trainer.seconds(variant, 1)
+    seconds = trainer.seconds(variant, count)
+    torch.cuda.empty_cache()
+    return seconds
 
 
-def _one_step(name: str, variant: str) -> dict:
-    row = {"peak_bytes": _trainer(name).peak_bytes(variant)}
-    return row | (steps.attentions_calls() if variant == WITH_ATTENTION else {})
-
-
-class Processes:
+class _Processes:
     """Those of one model. They begin their first steps at once."""
 
-    def __init__(self, name: str, stack: contextlib.ExitStack) -> None:
-        self._name, self._workers, self._first_steps = name, {}, {}
-        for variant in _ALL_MODELS[name].variants:
-            caches = stack.enter_context(tempfile.TemporaryDirectory())
-            pool = stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-            self._first_steps[variant] = pool.submit(_first_step, name, variant, caches)
-            self._workers |= dict.fromkeys(EAGER_VARIANTS if variant == FUSE else [variant], pool)
+    def __init__(self, name: str, lane: threading.Lock, stack: contextlib.ExitStack) -> None:
+        self._name, self._workers, self.first_steps = name, {}, []
+        for variants in (EAGER, *[(each,) for each in (*OURS, *PEERS)]):
+            caches, pool = stack.enter_context(tempfile.TemporaryDirectory()), stack.enter_context(processes.pool())
+            self.first_steps.append(pool.submit(_first_steps, name, variants, caches, lane))
+            self._workers |= dict.fromkeys(variants, pool)
 
-    def wait(self) -> None:
-        concurrent.futures.wait(self._first_steps.values())
-
-    def _call(self, variant: str, function: Callable, *arguments: object) -> object:
-        return self._workers[variant].submit(function, self._name, *arguments).result()
+    def _seconds(self, variant: str, count: int) -> float:
+        return self._workers[variant].submit(_seconds, self._name, variant, count).result()
 
     def rows(self) -> list[dict]:
-        rows = {variant: {"model": self._name, "variant": variant} for variant in self._workers}
-        for variant, first_step in self._first_steps.items():
-            rows[variant] |= first_step.result()
-            if variant != FUSE and self._name in MODELS:
-                rows[variant] |= self._call(variant, _likeness_to_eager)
-        for variant, row in rows.items():
-            row |= self._call(variant, _one_step, variant)
-        times = steps.seconds_in_turns({each: functools.partial(self._call, each, _seconds, each) for each in rows})
-        for worker in self._workers.values():
-            worker.shutdown()  # Before the next model is timed, which an ending process would disturb.
-        return [row | {"step_ms": times[variant] * 1e3} for variant, row in rows.items()]
+        rows = {variant: row for each in self.first_steps for variant, row in each.result().items()}
+        if rows[CUDNN]["sdpa"] == rows[STOCK]["sdpa"]:
+            del rows[CUDNN]
+        outcomes = {variant: row.pop("outcome") for variant, row in rows.items()}
+        for variant in (FUSE, *OURS):
+            rows[variant]["equals_stock"] = steps.agree_within_rounding(outcomes[variant], outcomes[STOCK])
+        return steps.timed_rows(self._name, rows, self._seconds)
 
 
-def _in_waves(names: list[str]) -> list[list[str]]:
-    waves: list[list[str]] = []
-    for name in names:
-        if not waves or sum(_ALL_MODELS[each].gib for each in [*waves[-1], name]) > GIB_AT_ONCE:
-            waves.append([])
-        waves[-1].append(name)
-    return waves
-
-
-def measure(names: list[str]) -> list[dict]:
-    rows = []
-    for wave in _in_waves(names):
+def measure(names: list[str]) -> Iterator[dict]:
+    for wave in WAVES:
         with contextlib.ExitStack() as stack:
-            models = [Processes(name, stack) for name in wave]
-            for each in models:
-                each.wait()
-            rows += [row for each in models for row in each.rows()]
-    return rows
+            manager = stack.enter_context(processes.CONTEXT.Manager())
+            lanes = {lane: manager.Lock() for lane in wave}
+            models = [_Processes(name, lock, stack) for lane, lock in lanes.items() for name in lane if name in names]
+            concurrent.futures.wait([each for model in models for each in model.first_steps])
+            for model in models:
+                yield from model.rows()

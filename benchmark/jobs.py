@@ -1,28 +1,36 @@
 """Whole jobs, each in a new process: how long `fuse` makes a short one wait, and whether `compare` times rightly."""
 
 import concurrent.futures
+import contextlib
 import functools
-import multiprocessing
+import importlib
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import gems_dropout
-from benchmark import workloads
+from benchmark import processes, workloads
 from benchmark.contenders import STOCK
 from benchmark.steps import FUSE, Trainer
 
 SHORT_JOB_STEPS = 94
 MOST_WAITING = {"empty": 8, "warm": 3}  # seconds, by the state of Triton's cache
 WAITS_FOR_THE_HOST, MOST_DISAGREEMENT = "bert 32x128", 3  # percent
-ROUNDS, ROUND_STEPS = 11, 8
+COMPARED = "compare"
+PROCESSES, ROUNDS, ROUND_STEPS = 4, 7, 6
 
 
-def _alone(function: Callable, *arguments: object) -> object:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+class Row(NamedTuple):
+    figure: str
+    found: float
+    target: float | None
+
+
+def _import_libraries() -> None:
+    importlib.import_module("transformers.modeling_utils")
 
 
 def _short_job_seconds(variant: str, cache: str) -> float:
@@ -33,24 +41,56 @@ def _short_job_seconds(variant: str, cache: str) -> float:
     return time.perf_counter() - started
 
 
+@functools.cache
+def _trainer() -> Trainer:
+    return Trainer(workloads.WORKLOADS[WAITS_FOR_THE_HOST])
+
+
+def _warm_up(variant: str) -> None:
+    _trainer().seconds(variant, 2)
+
+
 def _step_ms(variant: str) -> float:
-    trainer = Trainer(workloads.WORKLOADS[WAITS_FOR_THE_HOST])
-    return statistics.median([trainer.seconds(variant, ROUND_STEPS) for _ in range(ROUNDS)]) * 1e3
+    return statistics.median([_trainer().seconds(variant, ROUND_STEPS) for _ in range(ROUNDS)]) * 1e3
 
 
 def _compared_ms() -> dict[str, float]:
-    trainer = Trainer(workloads.WORKLOADS[WAITS_FOR_THE_HOST])
-    comparison = gems_dropout.compare(trainer.model, functools.partial(trainer.step, STOCK))
+    comparison = gems_dropout.compare(_trainer().model, functools.partial(_trainer().step, STOCK))
     return {STOCK: comparison.stock_ms, FUSE: comparison.ours_ms}
 
 
-def measure() -> list[dict]:
-    with tempfile.TemporaryDirectory() as cache:
-        stock = _alone(_short_job_seconds, STOCK, cache)
-        waits = {state: _alone(_short_job_seconds, FUSE, cache) - stock for state in MOST_WAITING}
-    job = f"Seconds more than stock for {SHORT_JOB_STEPS} steps of MPNet with new lengths"
-    rows = [(f"{job}, {state} caches", waits[state], most) for state, most in MOST_WAITING.items()]
-    for variant, ms in _alone(_compared_ms).items():
-        figure = f"Percent by which compare differs from a separate process: {WAITS_FOR_THE_HOST}, {variant}"
-        rows.append((figure, 100 * abs(ms / _alone(_step_ms, variant) - 1), MOST_DISAGREEMENT))
-    return [dict(zip(("figure", "found", "target"), row, strict=True)) for row in rows]
+def _waits(stack: contextlib.ExitStack) -> Iterator[Row]:
+    """The processes start together, and each then runs its job while the others are idle."""
+    pools = {name: stack.enter_context(processes.pool()) for name in (STOCK, *MOST_WAITING)}
+    concurrent.futures.wait([each.submit(_import_libraries) for each in pools.values()])
+    cache = stack.enter_context(tempfile.TemporaryDirectory())
+    stock = pools[STOCK].submit(_short_job_seconds, STOCK, cache).result()
+    yield Row(f"Seconds for {SHORT_JOB_STEPS} steps of MPNet with new lengths, with stock", stock, None)
+    for state, most in MOST_WAITING.items():
+        ours = pools[state].submit(_short_job_seconds, FUSE, cache).result()
+        yield Row(f"Seconds more with fuse and {state} caches", ours - stock, most)
+
+
+def _agreement(stack: contextlib.ExitStack) -> Iterator[Row]:
+    """A process has a speed of its own, so there are several of each kind. They take turns."""
+    kinds = (STOCK, FUSE, COMPARED)
+    groups = [{kind: stack.enter_context(processes.pool()) for kind in kinds} for _ in range(PROCESSES)]
+    concurrent.futures.wait([pool.submit(_warm_up, kind) for group in groups for kind, pool in group.items()])
+    alone, compared = {STOCK: [], FUSE: []}, []
+    for group in groups:
+        compared.append(group[COMPARED].submit(_compared_ms).result())
+        for variant, times in alone.items():
+            times.append(group[variant].submit(_step_ms, variant).result())
+    for variant, times in alone.items():
+        name, usual = f"{WAITS_FOR_THE_HOST}, {variant}", statistics.median(times)
+        ratio = statistics.median(each[variant] for each in compared) / usual
+        yield Row(f"Percent between compare and separate processes: {name}", 100 * abs(ratio - 1), MOST_DISAGREEMENT)
+        yield Row(
+            f"Percent between the extremes of those processes: {name}", 100 * (max(times) - min(times)) / usual, None
+        )
+
+
+def measure() -> Iterator[dict]:
+    for part in (_waits, _agreement):
+        with contextlib.ExitStack() as stack:
+            yield from (row._asdict() for row in part(stack))

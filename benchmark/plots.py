@@ -6,9 +6,10 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmark.contenders import COMPILED, OURS, STOCK
-from benchmark.report import HEADLINE, by_workload, copies, grouped, steps_by_group
-from benchmark.steps import DROPOUT_OFF, FUSE
+from benchmark.contenders import COMPILED, CUDNN, OURS, STOCK
+from benchmark.report import TITLES, by_workload, copies, grouped, steps_by_group
+from benchmark.sdpa_calls import AT_ZERO, SDPA_PARTS, STOCKS_BACKENDS
+from benchmark.steps import FUSE, INDUCTOR
 
 COLOURS = {
     OURS: "#0072b2",
@@ -20,8 +21,8 @@ COLOURS = {
 FUSE_COLOUR = "#009e73"
 MARKERS = {  # beside `fuse`'s bar
     OURS: {"marker": "o", "color": COLOURS[OURS], "markersize": 4},
-    DROPOUT_OFF: {"marker": "|", "color": "black", "markersize": 11},
     COMPILED: {"marker": "D", "color": COLOURS[COMPILED], "markersize": 6},
+    INDUCTOR: {"marker": "*", "color": "black", "markersize": 9},
 }
 
 
@@ -70,11 +71,11 @@ def _group(axes: Axes, workloads: dict[str, dict], compiled: dict[str, dict], of
         axes.barh(at, ratio - 1, 0.6, left=1, color=FUSE_COLOUR, alpha=0.55, label="enable() + fuse")
         axes.text(1.06, at, f"{ratio:.2f}", va="center", fontsize=9)
         for variant, style in MARKERS.items():
-            if variant in (run := compiled.get(name, {}) if variant == COMPILED else variants):
-                axes.plot(run[variant][of] / run[STOCK][of], at, ls="", label=HEADLINE.get(variant, variant), **style)
+            if variant in (run := variants if variant == OURS else compiled.get(name, {})):
+                axes.plot(run[variant][of] / run[STOCK][of], at, ls="", label=TITLES.get(variant, variant), **style)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(workloads)), list(workloads), fontsize=9)
-    axes.set(xlim=(0.4, 1.13), ylim=(len(workloads) - 0.4, -0.6))
+    axes.set(xlim=(0.35, 1.13), ylim=(len(workloads) - 0.4, -0.6))
     axes.grid(axis="x", alpha=0.3)
 
 
@@ -92,6 +93,25 @@ def _steps(results: dict, path: Path) -> None:
         axes.set_ylabel(title, fontweight="bold")
     figure.align_ylabels()
     _finish(figure, f"Whole training steps on an {results['runs']['steps']['GPU']} (left is better)", path)
+
+
+def _attention(rows: list[dict], gpu: str, path: Path) -> None:
+    figure, measured = Figure((11, 4.5), layout="constrained"), grouped(rows, lambda row: row["case"])
+    lines = {
+        STOCK: ("stock, with cuDNN off", {"color": COLOURS[STOCK]}),
+        AT_ZERO: ("the same without dropout", {"color": COLOURS[STOCK], "linestyle": ":"}),
+        CUDNN: (CUDNN, {"color": COLOURS[COMPILED]}),
+        OURS: (OURS, {"color": COLOURS[OURS]}),
+    }
+    for axes, (mask, backend) in zip(figure.subplots(1, 2, sharey=True), STOCKS_BACKENDS.items(), strict=True):
+        calls = [each for each in SDPA_PARTS["sdpa_lengths"] if each.mask == mask and each.name in measured]
+        for contender, (label, style) in lines.items():
+            times = [measured[each.name][contender]["device_us"] / 1e3 for each in calls]
+            axes.loglog([each.shape[2] for each in calls], times, marker=".", label=label, **style)
+        axes.set_xscale("log", base=2)
+        axes.set(title=f"{mask}, for which stock takes {backend} attention", xlabel="length", ylabel="ms")
+        axes.grid(alpha=0.3)
+    _finish(figure, f"SDPA with its backward: 32,768 tokens, 12 heads of 64, p = 0.1, bf16, on an {gpu}", path)
 
 
 def _replayers(host: dict, gpu: str, path: Path) -> None:
@@ -116,6 +136,7 @@ def draw(results: dict, directory: Path) -> None:
     for part, name, plot in [
         ("kernels", "kernels", _kernels),
         ("sweep", "sweep", _sweep),
+        ("sdpa_lengths", "attention", _attention),
         ("host", "replayers", _replayers),
     ]:
         if part in results:

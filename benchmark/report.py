@@ -4,22 +4,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 
-from benchmark import compiled, inductor
-from benchmark.contenders import COMPILED, CUDNN, OURS, STOCK
-from benchmark.sdpa_calls import AT_ZERO
-from benchmark.steps import (
-    ATTENTION,
-    ATTENTION_AND_FUSE,
-    DROPOUT_OFF,
-    FUSE,
-    FUSED,
-    HAND_WRITTEN,
-    RECOMPUTED,
-    STOCK_AGAIN,
-)
+from benchmark import compiled
+from benchmark.contenders import CUDNN, OURS, STOCK
+from benchmark.sdpa_calls import AT_ZERO, SDPA_PARTS
+from benchmark.steps import ATTENTION, FUSE, RECOMPUTED, STOCK_AGAIN
 from benchmark.workloads import GROUPS
 
-HEADLINE = {OURS: "enable()", FUSE: "+ fuse", RECOMPUTED: "+ recompute_outputs()", DROPOUT_OFF: "Dropout off"}
+TITLES = {OURS: "enable()", FUSE: "fuse", RECOMPUTED: "recompute_outputs()", CUDNN: "Stock with cuDNN"}
 DIRECTIONS = ("forward", "backward")
 
 
@@ -104,8 +95,7 @@ def growth(rows: list[dict]) -> str:
 def steps_by_group(rows: list[dict]) -> dict[str, dict[str, dict]]:
     """By group, workload and variant."""
     measured = by_workload(rows)
-    names = {**GROUPS, "Blocks": [*GROUPS["Blocks"], HAND_WRITTEN]}
-    groups = {title: {name: measured[name] for name in each if name in measured} for title, each in names.items()}
+    groups = {title: {name: measured[name] for name in each if name in measured} for title, each in GROUPS.items()}
     return {title: group for title, group in groups.items() if group}
 
 
@@ -113,62 +103,31 @@ def _ratios(row: dict, base: dict) -> str:
     return " / ".join(f"{row[each] / base[each]:.3f}" for each in ("step_ms", "peak_bytes"))
 
 
-def _absolute(row: dict) -> str:
-    return f"{row['step_ms']:.1f} ms, {row['peak_bytes'] / 2**30:.2f} GiB"
+def _steps_table(title: str, workloads: dict[str, dict], shown: Iterable[str]) -> str:
+    """A variant that none of them has gets no column."""
 
+    def cell(row: dict | None, stock: dict) -> str:
+        is_compiled = row and row["variant"] in (*compiled.OURS, *compiled.PEERS)
+        return (_ratios(row, stock) if row else "") + (f", {row['first_step_seconds']:.0f} s" if is_compiled else "")
 
-def _stock_and_noise(variants: dict) -> list[str]:
-    return [_absolute(variants[STOCK]), f"{variants[STOCK_AGAIN]['step_ms'] / variants[STOCK]['step_ms']:.3f}"]
+    def cells(variants: dict) -> list[str]:
+        stock = variants[STOCK]
+        absolute = f"{stock['step_ms']:.1f} ms, {stock['peak_bytes'] / 2**30:.2f} GiB"
+        noise = f"{variants[STOCK_AGAIN]['step_ms'] / stock['step_ms']:.3f}"
+        return [", ".join(stock["sdpa"]), absolute, noise, *(cell(variants.get(each), stock) for each in shown)]
 
-
-def _step_cells(variants: dict) -> list[str]:
-    ratios = [_ratios(variants[each], variants[STOCK]) for each in HEADLINE]
-    calls = [f"{row['served']} of {row['served'] + row['handed_back']}" for row in (variants[OURS], variants[FUSE])]
-    return [*_stock_and_noise(variants), *ratios, *calls]
+    shown = [each for each in shown if any(each in variants for variants in workloads.values())]
+    header = [title, "Stock's SDPA", "Stock", "Stock again", *(TITLES.get(each, each) for each in shown)]
+    return _table(header, [[name, *cells(variants)] for name, variants in workloads.items()])
 
 
 def step_tables(rows: list[dict]) -> str:
-    columns = ["Stock", "Stock again", *HEADLINE.values(), "In Triton", "Ran fused"]
-    tables = [
-        _table([title, *columns], [[name, *_step_cells(variants)] for name, variants in group.items()])
-        for title, group in steps_by_group(rows).items()
-    ]
-    if by_hand := by_workload(rows).get(HAND_WRITTEN):
-        lines = [[each, _ratios(by_hand[each], by_hand[STOCK])] for each in (COMPILED, FUSED)]
-        tables.append(_table([HAND_WRITTEN, "Time / peak over stock's"], lines))
-    return "\n\n".join(tables)
+    shown = (OURS, FUSE, ATTENTION, CUDNN, RECOMPUTED)
+    return "\n\n".join(_steps_table(title, group, shown) for title, group in steps_by_group(rows).items())
 
 
-def _with_first_steps(models: dict[str, dict], shown: tuple[str, ...]) -> str:
-    def cell(row: dict, stock: dict) -> str:
-        first_step = f", {row['first_step_seconds']:.0f} s" if "first_step_seconds" in row else ""
-        return _ratios(row, stock) + first_step
-
-    lines = [
-        [name, *_stock_and_noise(variants), *(cell(variants[each], variants[STOCK]) for each in shown)]
-        for name, variants in models.items()
-        if STOCK in variants
-    ]
-    columns = ["Stock", "Stock again", *(HEADLINE.get(each, each) for each in shown)]
-    return _table(["Time / peak over stock's, first step", *columns], lines)
-
-
-def compiled_tables(rows: list[dict]) -> str:
-    models, lines = by_workload(rows), []
-    for name, variants in models.items():
-        theirs, ours = variants[COMPILED], variants[compiled.EAGER_MASKS]
-        ratios = [f"{ours[each] / theirs[each]:.3f}" for each in compiled.MEASURES]
-        distance = f"{ours['distance']:.2f} ({theirs['distance']:.2f})"
-        offset = "yes" if ours["has_eagers_offset"] else "no"
-        absolute = f"{_absolute(theirs)}, {theirs['first_step_seconds']:.0f} s"
-        lines.append([name, absolute, *ratios, str(ours["served"]), distance, offset])
-    columns = ["Time", "Peak", "First step", "In Triton", "From eager's gradient", "Eager's offset"]
-    beside_fuse = _with_first_steps(models, (OURS, DROPOUT_OFF, FUSE, COMPILED, compiled.EAGER_MASKS))
-    return beside_fuse + "\n\n" + _table(["Over torch.compile's", "torch.compile", *columns], lines)
-
-
-def inductor_table(rows: list[dict]) -> str:
-    return _with_first_steps(by_workload(rows), (*inductor.OURS, *inductor.PEERS))
+def compiled_table(rows: list[dict]) -> str:
+    return _steps_table("Compiled", by_workload(rows), (CUDNN, FUSE, *compiled.PEERS, *compiled.OURS))
 
 
 def sdpa_call_table(rows: list[dict]) -> str:
@@ -187,30 +146,6 @@ def sdpa_call_table(rows: list[dict]) -> str:
     return _table(["Device time over stock's", *columns], lines)
 
 
-def sdpa_variants(variants: dict) -> list[dict]:
-    """Stock, with attention=True, and with all that we have."""
-    is_compiled = COMPILED in variants
-    names = (
-        (COMPILED, compiled.WITH_ATTENTION, compiled.WITH_BOTH)
-        if is_compiled
-        else (STOCK, ATTENTION, ATTENTION_AND_FUSE)
-    )
-    return [variants[each] for each in names]
-
-
-def sdpa_step_table(rows: list[dict]) -> str:
-    def cells(variants: dict) -> list[str]:
-        stock, ours, most = sdpa_variants(variants)
-        first = _stock_and_noise(variants) if STOCK in variants else [_absolute(stock), ""]
-        ratios = [_ratios(each, stock) for each in (ours, most, variants[CUDNN], variants[DROPOUT_OFF])]
-        return [*first, *ratios, f"{ours['served']} of {ours['served'] + ours['handed_back']}"]
-
-    columns = ["Stock", "Stock again", ATTENTION, "+ fuse, or compiled=True", CUDNN, HEADLINE[DROPOUT_OFF], "In Triton"]
-    return _table(
-        ["Time / peak over stock's", *columns], [[name, *cells(each)] for name, each in by_workload(rows).items()]
-    )
-
-
 def host_table(host: dict) -> str:
     calls = [
         [row["call"], f"{row[STOCK]:.1f}", f"{row[OURS]:.1f}", f"{row[OURS] / row[STOCK]:.2f}"] for row in host["calls"]
@@ -226,10 +161,10 @@ def host_table(host: dict) -> str:
 
 def failures(results: dict) -> list[dict]:
     kernels = itertools.chain(*[results.get(part, ()) for part in ("ranks", "attention", "kernels", "sweep")])
-    wrong_calls = [row for row in results.get("sdpa_calls", ()) if not row.get("equals_stock", True)]
+    wrong_calls = [row for part in SDPA_PARTS for row in results.get(part, ()) if not row.get("equals_stock", True)]
     wrong_steps = [
         {"contender": f"{OURS} ({row['variant']})", "case": row["model"], "error": "its loss is not stock's"}
-        for row in (*results.get("steps", ()), *results.get("sdpa_steps", ()), *results.get("inductor", ()))
+        for row in (*results.get("steps", ()), *results.get("compiled", ()))
         if not row.get("equals_stock", True)
     ]
     errors = [row for row in kernels if "error" in row]
@@ -242,11 +177,9 @@ def markdown(results: dict) -> str:
         "ranks": product_table,
         "attention": product_table,
         "sdpa_calls": sdpa_call_table,
-        "sdpa_steps": sdpa_step_table,
         "sweep": lambda rows: f"{sweep_table(rows)}\n\n{growth(rows)}",
         "steps": step_tables,
-        "compiled": compiled_tables,
-        "inductor": inductor_table,
+        "compiled": compiled_table,
         "jobs": lambda rows: _table(["Whole jobs", "Found"], [[row["figure"], f"{row['found']:.1f}"] for row in rows]),
         "host": host_table,
     }

@@ -70,6 +70,12 @@ CALLS = [
     Call((16, 12, 512, 64), "padding", dtype=torch.float32),
     Call((2, 4, 64, 64), "padding"),
 ]
+TOKENS, LENGTHS = 2**15, [2**power for power in range(7, 14)]
+STOCKS_BACKENDS = {"causal": "flash", "padding": "efficient"}  # by the mask
+SDPA_PARTS = {
+    "sdpa_calls": CALLS,
+    "sdpa_lengths": [Call((TOKENS // length, 12, length, 64), mask) for mask in STOCKS_BACKENDS for length in LENGTHS],
+}
 
 
 def _operands(call: Call) -> list[torch.Tensor | None]:

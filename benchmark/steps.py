@@ -6,6 +6,7 @@ import functools
 import gc
 import importlib.util
 import math
+import operator
 import time
 from collections.abc import Callable, Iterator
 
@@ -14,22 +15,25 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gems_dropout
 from benchmark import timing
-from benchmark.contenders import COMPILED, CUDNN, OURS, STOCK, WITHOUT_CUDNN, enabled
-from benchmark.networks import hand_written_encoder
-from benchmark.workloads import LIBRARIES, WORKLOADS, Workload
+from benchmark.contenders import CUDNN, OURS, STOCK, WITHOUT_CUDNN, enabled
+from benchmark.workloads import GROUPS, LIBRARIES, WORKLOADS, Workload
 from gems_dropout.fusion.entries import MARK
 from gems_dropout.fusion.marks import Mark
 
 STOCK_AGAIN = "stock again"
-RECOMPUTED = "+ recompute_outputs"
 FUSE = "+ fuse"
+INDUCTOR = "inductor=True"
+RECOMPUTED = "+ recompute_outputs"
 ATTENTION = "attention=True"
-ATTENTION_AND_FUSE = "attention=True, fuse"
-FUSED = "fused modules"
-DROPOUT_OFF = "stock, dropout off"
-VARIANTS = (STOCK, STOCK_AGAIN, OURS, FUSE, RECOMPUTED, DROPOUT_OFF)
-HAND_WRITTEN = "hand-written encoder 32x512"
-MODELS = [name for name in (*WORKLOADS, HAND_WRITTEN) if importlib.util.find_spec(LIBRARIES.get(name, "torch"))]
+VARIANTS = (STOCK, STOCK_AGAIN, OURS, FUSE)
+WORTH_RECOMPUTING = ("bert 32x512", "t5 32x512", "bert 32x512, eager attention")
+MODELS = [name for name in WORKLOADS if importlib.util.find_spec(LIBRARIES.get(name, "torch"))]
+SDPA_BACKENDS = {  # by the node that each leaves in autograd's graph
+    "ScaledDotProductFlashAttentionBackward0": "flash",
+    "ScaledDotProductEfficientAttentionBackward0": "efficient",
+    "ScaledDotProductCudnnAttentionBackward0": "cuDNN",
+    "SafeSoftmaxBackward0": "math",
+}
 LOSS_TOLERANCE = 2**-7  # two steps of bf16
 TURN_SECONDS = 0.15
 TURNS = 12
@@ -50,8 +54,7 @@ class Trainer:
     @functools.cached_property
     def _marks(self) -> dict[torch.nn.Module, Mark]:
         """Putting these back keeps their graphs, which fusing anew for every turn would not."""
-        workload = self.workload
-        gems_dropout.fuse(self.model, even_at_zero=workload.even_at_zero, skip_dropped=workload.skip_dropped)
+        gems_dropout.fuse(self.model, **self.workload.fuse_settings)
         return {each: vars(each).pop(MARK) for each in self.model.modules() if MARK in vars(each)}
 
     @contextlib.contextmanager
@@ -59,20 +62,15 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             if variant in (OURS, RECOMPUTED, FUSE):
                 stack.enter_context(enabled())
-            if variant in (ATTENTION, ATTENTION_AND_FUSE):
+            if variant == ATTENTION:
                 stack.enter_context(enabled(attention=True))
             if self.workload.avoids_cudnn:
                 first = [SDPBackend.CUDNN_ATTENTION] * (variant == CUDNN)
                 stack.enter_context(sdpa_kernel([*first, *WITHOUT_CUDNN], set_priority=True))
-            if variant in (FUSE, ATTENTION_AND_FUSE):
+            if variant == FUSE:
                 for module, mark in self._marks.items():
                     vars(module)[MARK] = mark
                     stack.callback(vars(module).pop, MARK)
-            for module in self.model.modules() if variant == DROPOUT_OFF else ():
-                for name in ("p", "dropout", "drop_prob"):  # The second is attention's.
-                    if isinstance(p := getattr(module, name, None), float):
-                        stack.callback(setattr, module, name, p)
-                        setattr(module, name, 0.0)
             yield
 
     def fused_calls(self) -> tuple[int, int]:
@@ -109,14 +107,24 @@ class Trainer:
             torch.cuda.synchronize()
             return (time.perf_counter() - started) / steps
 
-    def peak_bytes(self, variant: str) -> int:
-        """From the variant's first step on. `stats()` then has the calls of the last."""
-        is_changing = self.workload.choose_batch or (variant == FUSE and self.workload.skip_dropped)
+    def first_steps(self, variant: str) -> dict:
+        """The peak is that from the variant's first step on. `stats()` then has the calls of the last."""
+        is_changing = self.workload.choose_batch or (variant in (FUSE, INDUCTOR) and self.workload.skip_dropped)
         torch.cuda.reset_peak_memory_stats()
-        self.seconds(variant, CHANGING_WARM_UP if is_changing else 2)
+        first = self.seconds(variant, 1)
+        self.seconds(variant, CHANGING_WARM_UP if is_changing else 1)
         gems_dropout.reset_stats()
         self.seconds(variant, 1)
-        return torch.cuda.max_memory_allocated()
+        return {"first_step_seconds": first, "peak_bytes": torch.cuda.max_memory_allocated()}
+
+    def sdpa_backends(self, variant: str) -> list[str]:
+        """A profiler would show them too, but may slow all later launches."""
+        with self._switched(variant):
+            nodes, seen = {self.forward(variant).grad_fn}, set()
+        while nodes:
+            seen |= nodes
+            nodes = {each for node in nodes for each, _ in node.next_functions if each} - seen
+        return [backend for name, backend in SDPA_BACKENDS.items() if any(each.name() == name for each in seen)]
 
     def seeded_outcome(self, variant: str) -> tuple[float, int]:
         """The loss and the generator's offset. Gradients would not do: SDPA's do not repeat under stock either."""
@@ -125,55 +133,37 @@ class Trainer:
             return self.forward(variant).item(), torch.cuda.default_generators[0].get_offset()
 
 
-def attentions_calls() -> dict[str, int]:
-    stats = gems_dropout.stats()["scaled_dot_product_attention"]
-    return {"served": stats.triton_calls, "handed_back": sum(stats.stock_calls.values())}
+def agree_within_rounding(outcome: tuple[float, int], stocks_outcome: tuple[float, int]) -> bool:
+    (loss, offset), (stocks_loss, stocks_offset) = outcome, stocks_outcome
+    return offset == stocks_offset and math.isclose(loss, stocks_loss, rel_tol=LOSS_TOLERANCE)
 
 
-def _one_step(trainer: Trainer, variant: str) -> dict:
-    row = {"peak_bytes": trainer.peak_bytes(variant)}
-    if variant in (OURS, RECOMPUTED):
-        stats = gems_dropout.stats()
+def _checked_row(trainer: Trainer, variant: str) -> dict:
+    row, stats = {"peak_bytes": trainer.first_steps(variant)["peak_bytes"]}, gems_dropout.stats()
+    if variant in (STOCK, CUDNN):
+        row["sdpa"] = trainer.sdpa_backends(variant)
+    if variant in (OURS, RECOMPUTED, ATTENTION):
         row["served"], row["handed_back"] = stats.triton_calls, stats.fallback_calls
-        row["equals_stock"] = trainer.seeded_outcome(variant) == trainer.seeded_outcome(STOCK)
-    if variant == ATTENTION:
-        row |= attentions_calls()
     if variant == FUSE:
         row["served"], row["handed_back"] = trainer.fused_calls()
-    if variant in (FUSE, ATTENTION, ATTENTION_AND_FUSE):
-        (loss, offset), (stocks_loss, stocks_offset) = map(trainer.seeded_outcome, (variant, STOCK))
-        row["equals_stock"] = offset == stocks_offset and math.isclose(loss, stocks_loss, rel_tol=LOSS_TOLERANCE)
+    if "served" in row:
+        agree = operator.eq if variant in (OURS, RECOMPUTED) else agree_within_rounding
+        row["equals_stock"] = agree(trainer.seeded_outcome(variant), trainer.seeded_outcome(STOCK))
     return row
 
 
-def seconds_in_turns(variants: dict[str, Callable[[int], float]]) -> dict[str, float]:
-    """Each takes a number of steps, and gives the time of one. The first variant decides how many make a turn."""
-    first, *_ = [seconds(1) for seconds in variants.values()]
-    fitting = TURN_SECONDS / first
-    samplers = {name: functools.partial(seconds, max(round(fitting), 2)) for name, seconds in variants.items()}
-    return timing.in_turns(samplers, TURNS if fitting > 2 else LONG_STEP_TURNS)
-
-
-def free_the_last_model() -> None:
-    """What is left of it would count in the peaks."""
-    gc.collect()
-    torch.cuda.empty_cache()
+def timed_rows(name: str, rows: dict[str, dict], seconds: Callable[[str, int], float]) -> list[dict]:
+    """`seconds` runs a number of a variant's steps, and gives the time of one. Stock decides how many make a turn."""
+    first = {variant: seconds(variant, 1) for variant in rows}
+    fitting = TURN_SECONDS / first[STOCK]
+    samplers = {variant: functools.partial(seconds, variant, max(round(fitting), 2)) for variant in rows}
+    times = timing.in_turns(samplers, TURNS if fitting > 2 else LONG_STEP_TURNS)
+    return [{"model": name, "variant": each, "step_ms": times[each] * 1e3, **row} for each, row in rows.items()]
 
 
 def measure(name: str) -> list[dict]:
-    free_the_last_model()
-    trainers = dict.fromkeys(VARIANTS, Trainer(WORKLOADS.get(name, hand_written_encoder)))
-    if name == HAND_WRITTEN:
-        trainers[COMPILED] = Trainer(functools.partial(hand_written_encoder, compiled=True))
-        trainers[FUSED] = Trainer(functools.partial(hand_written_encoder, fused=True))
-        for variant, trainer in trainers.items():
-            trainer.seconds(variant, 1)  # Every peak then holds the same three models and optimizers.
-    return rows_of(name, trainers)
-
-
-def rows_of(name: str, trainers: dict[str, Trainer]) -> list[dict]:
-    rows = {variant: _one_step(trainer, variant) for variant, trainer in trainers.items()}
-    times = seconds_in_turns({variant: functools.partial(each.seconds, variant) for variant, each in trainers.items()})
-    return [
-        {"model": name, "variant": variant, "step_ms": times[variant] * 1e3, **row} for variant, row in rows.items()
-    ]
+    gc.collect()  # What is left of the last model would count in the peaks.
+    torch.cuda.empty_cache()
+    trainer = Trainer(WORKLOADS[name])
+    variants = VARIANTS + (ATTENTION, CUDNN) * (name in GROUPS["SDPA"]) + (RECOMPUTED,) * (name in WORTH_RECOMPUTING)
+    return timed_rows(name, {variant: _checked_row(trainer, variant) for variant in variants}, trainer.seconds)

@@ -5,19 +5,18 @@ from typing import NamedTuple
 
 import torch
 
-from benchmark import compiled, inductor
+from benchmark import compiled
 from benchmark.cases import CASES, EVEN_ATTENTION, ODD_ATTENTION
 from benchmark.contenders import COMPILED, OURS, STOCK
-from benchmark.report import DIRECTIONS, by_workload, copies, grouped, sdpa_variants
+from benchmark.report import DIRECTIONS, by_workload, copies, grouped
 from benchmark.sdpa_calls import CALLS
-from benchmark.steps import FUSE, RECOMPUTED, STOCK_AGAIN
+from benchmark.steps import ATTENTION, FUSE, INDUCTOR, RECOMPUTED, STOCK_AGAIN
 
 STEPS = {  # time and peak over stock's
     ("bert 32x512", OURS): (1.0, 0.965),
     ("lora 8x1024", FUSE): (0.75, 0.83),
     ("lora r16 checkpointed", FUSE): (0.72, 0.95),
     ("lora r64", FUSE): (0.78, 0.84),
-    ("lora r128", FUSE): (0.80, 0.85),
     ("lora r256", FUSE): (0.82, 0.86),
     ("lora r16, p 0", FUSE): (0.81, 0.92),
     ("lora r128, no autocast", FUSE): (0.70, 0.75),
@@ -30,7 +29,6 @@ STEPS = {  # time and peak over stock's
     ("bert 32x512", FUSE): (0.93, 0.97),
     ("bert 32x128", FUSE): (0.95, 0.98),
     ("t5 32x512", FUSE): (0.96, 0.925),
-    ("flan-t5 16x512", FUSE): (0.98, 1.0),
     ("vit 128", FUSE): (0.94, 0.89),
     ("bert 32x512, eager attention", FUSE): (0.48, 0.50),
     ("gpt, written out 32x512", FUSE): (0.45, 0.43),
@@ -39,10 +37,8 @@ STEPS = {  # time and peak over stock's
     ("deberta 16x512", FUSE): (0.82, 0.78),
     ("gpt, sdpa 64x512", FUSE): (0.87, 0.96),
     ("gpt2 16x1024", FUSE): (0.98, 0.99),
-    ("deit3 128", FUSE): (0.83, 1.0),
     ("convnext 128", FUSE): (0.94, 1.0),
     ("swin 128", FUSE): (0.96, 1.0),
-    ("deit3-large 128, skipping", FUSE): (0.75, 0.85),
     ("deit3-large 128, 0.4 throughout, skipping", FUSE): (0.62, 0.68),
     ("bert 64x512", FUSE): (0.68, 0.96),
     ("t5 96x512, row-major bias", FUSE): (0.78, 0.93),
@@ -52,16 +48,20 @@ STEPS = {  # time and peak over stock's
     ("bert 32x512", RECOMPUTED): (1.1, 1.0),
     ("t5 32x512", RECOMPUTED): (1.1, 0.765),
     ("bert 32x512, eager attention", RECOMPUTED): (1.1, 0.8),
+    ("bert 64x512", ATTENTION): (0.76, 0.98),
+    ("t5 96x512, row-major bias", ATTENTION): (0.83, 0.95),
+    ("gpt, sdpa 64x512", ATTENTION): (0.96, 0.96),
 }
-SDPA_STEPS = {  # with attention=True alone
-    "bert 64x512": (0.76, 0.98),
-    "distilbert 64x512": (0.76, 0.98),
-    "t5 96x512, row-major bias": (0.83, 0.95),
-    "t5 96x512, permuted bias": (0.54, 0.56),
-    "gpt, sdpa 64x512": (0.96, 0.96),
-    "bert 32x128": (1.0, 0.98),
-    "bert 64x512, compiled": (0.72, 1.0),
+WITH_INDUCTOR = {  # time and peak over eager stock's
+    "bert 64x512": (0.58, 0.88),
+    "t5 96x512, row-major bias": (0.52, 0.72),
+    "mpnet 64x384": (0.42, 0.50),
+    "bert 32x512, eager attention": (0.42, 0.46),
+    "encoder 128x256": (0.58, 0.79),
+    "lora 8x1024": (0.50, 0.72),
+    "deit3-large 128, 0.4 throughout, skipping": (0.52, 0.68),
 }
+FIRST_STEP_SECONDS = 30
 
 
 class Figure(NamedTuple):
@@ -77,28 +77,24 @@ def _steps(rows: list[dict]) -> Iterator[Figure]:
             {key: row[of] / group[STOCK][of] for key, row in group.items()} for of in ("step_ms", "peak_bytes")
         )
         noise = abs(time[STOCK_AGAIN] - 1)
-        for variant, most in {OURS: 1 + noise, FUSE: time[OURS] + noise, RECOMPUTED: None}.items():
-            most_time, most_peak = STEPS.get((name, variant), (most, None))
+        usual = {OURS: 1 + noise, FUSE: time[OURS] + noise}
+        for variant in group:
+            most_time, most_peak = STEPS.get((name, variant), (usual.get(variant), None))
             yield Figure(f"{name}, {variant}, time", time[variant], most_time)
             yield Figure(f"{name}, {variant}, peak", peak[variant], most_peak)
 
 
 def _compiled(rows: list[dict]) -> Iterator[Figure]:
+    """Neither way may lose to plain `torch.compile`, whole or by blocks."""
     for name, group in by_workload(rows).items():
-        if targets := compiled.MODELS[name].targets:
-            for of, target in zip(compiled.MEASURES, targets, strict=True):
-                yield Figure(f"{name}, {of}", group[compiled.EAGER_MASKS][of] / group[COMPILED][of], target)
-
-
-def _inductor(rows: list[dict]) -> Iterator[Figure]:
-    for name, group in by_workload(rows).items():
-        ours, stock = group[inductor.INDUCTOR], group[STOCK]
+        ours, stock = group[INDUCTOR], group[STOCK]
         noise = abs(group[STOCK_AGAIN]["step_ms"] / stock["step_ms"] - 1)
-        for of, target, slack in zip(("step_ms", "peak_bytes"), inductor.MODELS[name].targets, (noise, 0), strict=True):
-            best_peer = min(group[each][of] for each in inductor.PEERS)
-            yield Figure(f"{name}, inductor=True, {of}", ours[of] / stock[of], target)
-            yield Figure(f"{name}, inductor=True, {of} over torch.compile's", ours[of] / best_peer, 1 + slack)
-        yield Figure(f"{name}, inductor=True, first step", ours["first_step_seconds"], inductor.FIRST_STEP_TARGET)
+        for of, target, slack in zip(("step_ms", "peak_bytes"), WITH_INDUCTOR[name], (noise, 0), strict=True):
+            yield Figure(f"{name}, {INDUCTOR}, {of}", ours[of] / stock[of], target)
+            best_peer = min(group[each][of] for each in compiled.PEERS)
+            for way in compiled.OURS:
+                yield Figure(f"{name}, {way}, {of} over {COMPILED}'s", group[way][of] / best_peer, 1 + slack)
+        yield Figure(f"{name}, {INDUCTOR}, first step", ours["first_step_seconds"], FIRST_STEP_SECONDS)
 
 
 def _jobs(rows: list[dict]) -> Iterator[Figure]:
@@ -137,13 +133,6 @@ def _sdpa_calls(rows: list[dict]) -> Iterator[Figure]:
         yield Figure(f"SDPA, {case}", group[OURS]["device_us"] / group[STOCK]["device_us"], target)
 
 
-def _sdpa_steps(rows: list[dict]) -> Iterator[Figure]:
-    for name, variants in by_workload(rows).items():
-        stock, ours, _ = sdpa_variants(variants)
-        for of, target in zip(("step_ms", "peak_bytes"), SDPA_STEPS.get(name, (1.0, 1.0)), strict=True):
-            yield Figure(f"{name}, attention=True, {of}", ours[of] / stock[of], target)
-
-
 def _sweep(rows: list[dict]) -> Iterator[Figure]:
     timed = (row for row in rows if "wall_us" in row)
     for (case, count), group in grouped(timed, lambda row: (row["case"], row["count"])).items():
@@ -160,12 +149,10 @@ def verdict(results: dict) -> str:
     parts = {
         "steps": _steps,
         "compiled": _compiled,
-        "inductor": _inductor,
         "jobs": _jobs,
         "ranks": _products,
         "attention": _attention,
         "sdpa_calls": _sdpa_calls,
-        "sdpa_steps": _sdpa_steps,
         "kernels": _kernels,
         "sweep": _sweep,
         "host": _host,

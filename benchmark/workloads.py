@@ -20,6 +20,10 @@ class Workload(NamedTuple):
     avoids_cudnn: bool = False
     choose_batch: Callable[[int], None] | None = None  # by the step's number, if the batches differ
 
+    @property
+    def fuse_settings(self) -> dict[str, bool]:
+        return {"even_at_zero": self.even_at_zero, "skip_dropped": self.skip_dropped}
+
 
 def _tokens(batch: int, length: int) -> torch.Tensor:
     return torch.randint(5, 20000, (batch, length))
@@ -41,27 +45,16 @@ def _classifier(model: nn.Module, batch: int, length: int) -> Workload:
     return _language_model(model, input_ids=_tokens(batch, length), attention_mask=is_token, labels=labels)
 
 
-def mlp(batch: int) -> Workload:
-    blocks = [nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Dropout(0.2)) for _ in range(6)]
-    model, input = nn.Sequential(*blocks), torch.randn(batch, 512)
-    return Workload(model, lambda: _mean_square(model(input)))
-
-
 def enable_checkpointing(model: nn.Module, settings: dict[str, bool] | None = None) -> None:
     """For a model of transformers, which has renamed the method."""
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable(settings)
 
 
-def bert(
-    batch: int, length: int, *, is_checkpointed: bool = False, attention: str = "sdpa", layers: int = 12
-) -> Workload:
+def bert(batch: int, length: int, *, attention: str = "sdpa") -> Workload:
     import transformers
 
-    config = transformers.BertConfig(attn_implementation=attention, num_hidden_layers=layers)
-    model = transformers.BertForSequenceClassification(config)
-    if is_checkpointed:
-        enable_checkpointing(model)
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(attn_implementation=attention))
     return _classifier(model, batch, length)
 
 
@@ -80,33 +73,26 @@ def with_new_lengths(classifier: Callable[[int, int], Workload], batch: int, len
     return _of_changing_length(functools.partial(_classifier, classifier(batch, max(lengths)).model, batch), lengths)
 
 
-def distilbert(batch: int, length: int) -> Workload:
-    import transformers
-
-    return _classifier(transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig()), batch, length)
-
-
 def gpt2(batch: int, length: int) -> Workload:
     import transformers
 
-    model, tokens = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)), _tokens(batch, length)
-    return _language_model(model, input_ids=tokens, labels=tokens)
+    return _next_tokens(transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)), batch, length)
 
 
-def t5(batch: int, length: int, **sizes: object) -> Workload:
-    """T5-small by default, with targets a quarter as long as the inputs."""
+def t5(batch: int, length: int) -> Workload:
+    """T5-small, with targets a quarter as long as the inputs."""
     import transformers
 
-    config = transformers.T5Config(decoder_start_token_id=0, use_cache=False, **sizes)
+    config = transformers.T5Config(decoder_start_token_id=0, use_cache=False)
     model = transformers.T5ForConditionalGeneration(config)
     return _language_model(model, input_ids=_tokens(batch, length), labels=_tokens(batch, length // 4))
 
 
-def t5_with_bias_in(order: tuple[int, ...], batch: int, length: int) -> Workload:
+def t5_with_row_major_bias(batch: int, length: int) -> Workload:
     """Releases of transformers differ in the order of the bias's dimensions in memory, which decides SDPA's backend."""
 
     def laid_out(compute_bias: Callable[..., torch.Tensor], *arguments: object, **options: object) -> torch.Tensor:
-        return compute_bias(*arguments, **options).permute(order).contiguous().movedim((0, 1, 2, 3), order)
+        return compute_bias(*arguments, **options).contiguous()
 
     workload = t5(batch, length)
     for module in workload.model.modules():
@@ -115,28 +101,26 @@ def t5_with_bias_in(order: tuple[int, ...], batch: int, length: int) -> Workload
     return workload
 
 
-def vit(batch: int, *, layers: int = 12) -> Workload:
+def vit(batch: int) -> Workload:
     import timm
 
-    model = timm.create_model("vit_base_patch16_224", depth=layers, proj_drop_rate=0.1, drop_path_rate=0.1)
+    model = timm.create_model("vit_base_patch16_224", proj_drop_rate=0.1, drop_path_rate=0.1)
     images = torch.randn(batch, 3, 224, 224)
     return Workload(model, lambda: _mean_square(model(images)))
 
 
-def vision(
-    name: str, batch: int, *, rate: float, is_uniform: bool = False, skips: bool = False, **sizes: int
-) -> Workload:
+def vision(name: str, batch: int, *, rate: float, is_uniform: bool = False, skips: bool = False) -> Workload:
     """With stochastic depth. timm raises its rate with depth, and DeiT III and DINOv2 keep it uniform."""
     import timm
 
-    model, images = timm.create_model(name, drop_path_rate=rate, **sizes), torch.randn(batch, 3, 224, 224)
+    model, images = timm.create_model(name, drop_path_rate=rate), torch.randn(batch, 3, 224, 224)
     for block in model.blocks if is_uniform else ():
         block.drop_path1, block.drop_path2 = timm.layers.DropPath(rate), timm.layers.DropPath(rate)
     return Workload(model, lambda: _mean_square(model(images)[..., 0]), skip_dropped=skips)
 
 
-def encoder(batch: int, length: int, *, layers: int = 6) -> Workload:
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, batch_first=True), num_layers=layers)
+def encoder(batch: int, length: int) -> Workload:
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, batch_first=True), num_layers=6)
     input = torch.randn(batch, length, 512)
     return Workload(model, lambda: _mean_square(model(input)[..., 0]))
 
@@ -176,6 +160,29 @@ SMALL_LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_he
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 
 
+def _llama(layers: int, sizes: Mapping[str, int]) -> nn.Module:
+    import transformers
+
+    config = transformers.LlamaConfig(use_cache=False, num_hidden_layers=layers, **sizes)
+    return transformers.LlamaForCausalLM(config).bfloat16()
+
+
+def _with_adapters(base: nn.Module, *, rank: int = 16, p: float = 0.05, is_checkpointed: bool) -> nn.Module:
+    """In fp32, on every Linear."""
+    import peft
+
+    model = peft.get_peft_model(base, peft.LoraConfig(r=rank, lora_dropout=p, target_modules="all-linear"))
+    if is_checkpointed:
+        enable_checkpointing(model, {"use_reentrant": False})
+        model.enable_input_require_grads()
+    return model
+
+
+def _next_tokens(model: nn.Module, batch: int, length: int) -> Workload:
+    tokens = _tokens(batch, length)
+    return _language_model(model, input_ids=tokens, labels=tokens)
+
+
 def lora(
     batch: int,
     length: int,
@@ -187,18 +194,8 @@ def lora(
     is_checkpointed: bool = False,
     autocast: bool = True,
 ) -> Workload:
-    """fp32 adapters on every Linear of a frozen bf16 Llama."""
-    import peft
-    import transformers
-
-    config = transformers.LlamaConfig(use_cache=False, num_hidden_layers=layers, **sizes)
-    base = transformers.LlamaForCausalLM(config).bfloat16()
-    model = peft.get_peft_model(base, peft.LoraConfig(r=rank, lora_dropout=p, target_modules="all-linear"))
-    if is_checkpointed:
-        enable_checkpointing(model)
-        model.enable_input_require_grads()
-    tokens = _tokens(batch, length)
-    return _language_model(model, input_ids=tokens, labels=tokens)._replace(autocast=autocast, even_at_zero=not p)
+    model = _with_adapters(_llama(layers, sizes), rank=rank, p=p, is_checkpointed=is_checkpointed)
+    return _next_tokens(model, batch, length)._replace(autocast=autocast, even_at_zero=not p)
 
 
 def _quantise(llama: nn.Module) -> None:
@@ -220,24 +217,14 @@ def _apply_liger(llama: nn.Module) -> None:
 
 
 def fine_tuning(prepare: Callable[[nn.Module], None] | None = None, *, has_bf16_adapters: bool = True) -> Workload:
-    """LoRA with checkpointing and about 4 x 800 tokens, as trl runs it."""
-    import peft
-    import transformers
-
-    config = transformers.LlamaConfig(use_cache=False, num_hidden_layers=8, **LLAMA_8B)
-    base = transformers.LlamaForCausalLM(config).bfloat16()
+    """LoRA with checkpointing and about 4 x 800 tokens, as trl runs it. cuDNN would plan anew for each length."""
+    base = _llama(8, LLAMA_8B)
     if prepare:
         prepare(base)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_dropout=0.05, target_modules="all-linear"))
+    model = _with_adapters(base, is_checkpointed=True)
     for parameter in [each for each in model.parameters() if each.requires_grad and has_bf16_adapters]:
         parameter.data = parameter.data.bfloat16()
-    enable_checkpointing(model, {"use_reentrant": False})
-    model.enable_input_require_grads()
-
-    def at_length(length: int) -> Workload:
-        return _language_model(model, input_ids=(tokens := _tokens(4, length)), labels=tokens)
-
-    return _of_changing_length(at_length, range(700, 900))
+    return _of_changing_length(functools.partial(_next_tokens, model, 4), range(700, 900))._replace(avoids_cudnn=True)
 
 
 def roberta_lora(batch: int, length: int, *, rank: int) -> Workload:
@@ -252,15 +239,13 @@ def roberta_lora(batch: int, length: int, *, rank: int) -> Workload:
 
 eager_bert = functools.partial(bert, attention="eager")
 wide_lora = functools.partial(lora, batch=4, length=2048, layers=4, sizes=LLAMA_8B)
-deit3_large = functools.partial(vision, "deit3_large_patch16_224", 128, rate=0.4, skips=True)
-FLAN_T5_BASE = {"d_model": 768, "d_ff": 2048, "num_heads": 12, "num_layers": 12, "feed_forward_proj": "gated-gelu"}
+deit3_large = functools.partial(vision, "deit3_large_patch16_224", 128, rate=0.4, is_uniform=True, skips=True)
 
 GROUPS: dict[str, dict[str, Callable[[], Workload]]] = {
     "LoRA": {
         "lora 8x1024": functools.partial(lora, 8, 1024),
         "lora r16 checkpointed": functools.partial(wide_lora, is_checkpointed=True),
         "lora r64": functools.partial(wide_lora, rank=64, p=0.1),
-        "lora r128": functools.partial(wide_lora, rank=128),
         "lora r256": functools.partial(wide_lora, rank=256),
         "lora r16, p 0": functools.partial(wide_lora, p=0.0),
         "lora r128, no autocast": functools.partial(wide_lora, rank=128, autocast=False),
@@ -274,7 +259,8 @@ GROUPS: dict[str, dict[str, Callable[[], Workload]]] = {
     },
     "SDPA": {
         "bert 64x512": lambda: bert(64, 512)._replace(avoids_cudnn=True),
-        "t5 96x512, row-major bias": lambda: t5_with_bias_in((0, 1, 2, 3), 96, 512)._replace(avoids_cudnn=True),
+        "t5 96x512, row-major bias": lambda: t5_with_row_major_bias(96, 512)._replace(avoids_cudnn=True),
+        "gpt, sdpa 64x512": lambda: small_gpt(Sdpa, 64, 512)._replace(avoids_cudnn=True),
     },
     "Attention": {
         "bert 32x512, eager attention": functools.partial(eager_bert, 32, 512),
@@ -288,24 +274,17 @@ GROUPS: dict[str, dict[str, Callable[[], Workload]]] = {
     },
     "Blocks": {
         "encoder 128x256": functools.partial(encoder, 128, 256),
-        "gpt, sdpa 64x512": functools.partial(small_gpt, Sdpa, 64, 512),
         "gpt2 16x1024": functools.partial(gpt2, 16, 1024),
         "gpt2 4x512": functools.partial(gpt2, 4, 512),
         "bert 32x512": functools.partial(bert, 32, 512),
-        "bert 32x512, checkpointed": functools.partial(bert, 32, 512, is_checkpointed=True),
-        "bert 96x128": functools.partial(bert, 96, 128),
         "bert 32x128": functools.partial(bert, 32, 128),
         "t5 32x512": functools.partial(t5, 32, 512),
-        "flan-t5 16x512": functools.partial(t5, 16, 512, **FLAN_T5_BASE),
-        "mlp 256": functools.partial(mlp, 256),
     },
     "Vision": {
         "vit 128": functools.partial(vit, 128),
-        "deit3 128": functools.partial(vision, "deit3_base_patch16_224", 128, rate=0.2),
         "convnext 128": functools.partial(vision, "convnext_tiny", 128, rate=0.1),
         "swin 128": functools.partial(vision, "swin_tiny_patch4_window7_224", 128, rate=0.2),
-        "deit3-large 128, skipping": deit3_large,
-        "deit3-large 128, 0.4 throughout, skipping": functools.partial(deit3_large, is_uniform=True),
+        "deit3-large 128, 0.4 throughout, skipping": deit3_large,
     },
 }
 WORKLOADS = {name: make for group in GROUPS.values() for name, make in group.items()}
