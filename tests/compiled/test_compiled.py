@@ -181,6 +181,18 @@ def test_a_draw_whose_result_is_unused_keeps_its_place(monkeypatch):
         assert assert_like_eager(wasteful, leaf(6, 8), emulated=False) == {"dropout": 3}
 
 
+@once
+def test_a_pytorch_that_lacks_the_hook_gets_a_warning():
+    program = """
+import pytest, torch, gems_dropout
+del torch._TorchCompileInductorWrapper
+with pytest.warns(RuntimeWarning, match="masks of its own.*_TorchCompileInductorWrapper"):
+    gems_dropout.enable(compiled=True)
+print(gems_dropout.all_registered_keys())
+"""
+    assert "native_dropout" in output_of("-c", program)
+
+
 def encoder(layers=3):
     return seeded(nn.TransformerEncoder, nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), layers)
 
@@ -192,7 +204,8 @@ def test_a_model_of_several_layers(prepare):
     other = prepare(copy.deepcopy(model))
     input = leaf(2, 8, 32)
     counts = assert_like_eager(model, input, compiled=torch.compile(other, fullgraph=True), tolerance=1e-3)
-    assert counts == {"dropout": 9 if ON_GPU else 8}  # A CPU's attention drops by the math path.
+    # A CPU's attention drops by the math path.
+    assert counts == ({"dropout": 9, "scaled_dot_product_attention": 3} if ON_GPU else {"dropout": 8})
 
 
 @once

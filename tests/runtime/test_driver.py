@@ -39,3 +39,9 @@ def test_importing_and_enabling(call):
 def test_the_command(tmp_path, flags):
     (script := tmp_path / "train.py").write_text(WITHOUT_NVML + "import gems_dropout" + NOT_STARTED)
     assert "untouched" in output_of("-m", "gems_dropout", "run", *flags, script, env=NO_INTERPRETER)
+
+
+def test_the_switch_leaves_inductor_unimported():
+    """Importing it asks the driver, which the tests above can see only on a GPU."""
+    program = "import sys, gems_dropout; gems_dropout.enable(compiled=True); print(*sys.modules)"
+    assert not {"torch._inductor", "torch._dynamo"} & {*output_of("-c", program).split()}

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from gems_dropout.backend.call_log import Recorder
 from gems_dropout.backend.override import AttentionOverride, DropoutOverride, Override
-from gems_dropout.compiled import draws, options
+from gems_dropout.compiled import draws
 from gems_dropout.fusion.compiling import hook
 from gems_dropout.runtime import language
 from gems_dropout.runtime.locks import fork_safe_lock
@@ -99,7 +99,7 @@ def _cede(ops: set[str]) -> None:
 def _load(request: _Request) -> None:
     if request.ops:
         loading.is_native()
-    if request.compiled and options.is_available():
+    if request.compiled:
         hook.install()
 
 
