@@ -80,6 +80,13 @@ def test_a_rate_is_an_input_and_other_numbers_are_not():
     assert not captured.holds(INPUT, p=0.0, factor=2.0) and "item" not in captured.targets
 
 
+def test_checking_a_rate_makes_no_tensor():
+    captured = Captured(lambda x, p: F.dropout(x, p), INPUT, p=0.1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert captured.holds(INPUT, p=0.7) and not captured.holds(INPUT, p=float("nan"))
+    assert [each.name for each in profile.events() if each.name.startswith("aten::")] == []
+
+
 def test_a_size_that_has_changed_becomes_symbolic():
     def flatten(x):
         return x.reshape(-1)

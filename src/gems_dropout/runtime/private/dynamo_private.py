@@ -24,10 +24,11 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config, convert_frame, pgo, symbolic_convert, utils
-from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
+from torch._dynamo.guards import CheckFunctionManager, GuardBuilder, _get_closure_vars
 from torch._dynamo.metrics_context import MetricsContext
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, DictGetItemSource, GlobalSource
 from torch._dynamo.symbolic_convert import (
@@ -298,7 +299,9 @@ def capture(function: FunctionType, arguments: tuple, keywords: dict, rules: Rul
         output: Any = traced.tracer_output.output_graph
         if any(_context_values(output).values()):
             raise RuntimeError("it leaves a context variable set")
-        guards = Guards(_CALL, output).guard_manager
+        # Each guard on a symbolic float would make a tensor of it on every call, only to ask for its `item()`.
+        with mock.patch.dict(_get_closure_vars(), ___as_tensor=np.float64):
+            guards = Guards(_CALL, output).guard_manager
     scope.update(compiled, references=references)
     frame = Frame(
         call=FunctionType(traced.bytecode, scope),
