@@ -299,7 +299,7 @@ def capture(function: FunctionType, arguments: tuple, keywords: dict, rules: Rul
         output: Any = traced.tracer_output.output_graph
         if any(_context_values(output).values()):
             raise RuntimeError("it leaves a context variable set")
-        # Each guard on a symbolic float would make a tensor of it on every call, only to ask for its `item()`.
+        # In PyTorch 2.11 each guard on a symbolic float would make a tensor of it, only to ask for its `item()`.
         with mock.patch.dict(_get_closure_vars(), ___as_tensor=np.float64):
             guards = Guards(_CALL, output).guard_manager
     scope.update(compiled, references=references)
