@@ -31,7 +31,7 @@ EAGER = (STOCK, STOCK_AGAIN, CUDNN, FUSE)  # These share a process.
 # What fits in 80 GB: the models of one wave stay on the GPU, and of each of its lanes one takes a step at a time.
 WAVES = (
     (("bert 64x512", "mpnet 64x384"), ("t5 96x512, row-major bias", "bert 32x512, eager attention")),
-    (("lora 8x1024",), ("encoder 128x256",), ("deit3-large 128, 0.4 throughout, skipping",)),
+    (("lora 8x1024", "encoder 128x256", "deit3-large 128, 0.4 throughout, skipping"),),
 )
 MODELS = [name for wave in WAVES for lane in wave for name in lane]
 
@@ -115,10 +115,10 @@ def _seconds(name: str, variant: str, count: int) -> float:
 class _Processes:
     """Those of one model. They begin their first steps at once."""
 
-    def __init__(self, name: str, lane: threading.Lock, stack: contextlib.ExitStack) -> None:
+    def __init__(self, name: str, lane: threading.Lock, start: processes.Start, folder: str) -> None:
         self._name, self._workers, self.first_steps = name, {}, []
         for variants in (EAGER, *[(each,) for each in (*OURS, *PEERS)]):
-            caches, pool = stack.enter_context(tempfile.TemporaryDirectory()), stack.enter_context(processes.pool())
+            caches, pool = tempfile.mkdtemp(dir=folder), start()
             self.first_steps.append(pool.submit(_first_steps, name, variants, caches, lane))
             self._workers |= dict.fromkeys(variants, pool)
 
@@ -137,10 +137,15 @@ class _Processes:
 
 def measure(names: list[str]) -> Iterator[dict]:
     for wave in WAVES:
-        with contextlib.ExitStack() as stack:
-            manager = stack.enter_context(processes.CONTEXT.Manager())
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            processes.CONTEXT.Manager() as manager,
+            processes.group() as start,
+        ):
             lanes = {lane: manager.Lock() for lane in wave}
-            models = [_Processes(name, lock, stack) for lane, lock in lanes.items() for name in lane if name in names]
+            models = [
+                _Processes(name, lock, start, folder) for lane, lock in lanes.items() for name in lane if name in names
+            ]
             concurrent.futures.wait([each for model in models for each in model.first_steps])
             for model in models:
                 yield from model.rows()

@@ -1,7 +1,6 @@
 """Whole jobs, each in a new process: how long `fuse` makes a short one wait, and whether `compare` times rightly."""
 
 import concurrent.futures
-import contextlib
 import functools
 import importlib
 import os
@@ -59,22 +58,22 @@ def _compared_ms() -> dict[str, float]:
     return {STOCK: comparison.stock_ms, FUSE: comparison.ours_ms}
 
 
-def _waits(stack: contextlib.ExitStack) -> Iterator[Row]:
+def _waits(start: processes.Start) -> Iterator[Row]:
     """The processes start together, and each then runs its job while the others are idle."""
-    pools = {name: stack.enter_context(processes.pool()) for name in (STOCK, *MOST_WAITING)}
+    pools = {name: start() for name in (STOCK, *MOST_WAITING)}
     concurrent.futures.wait([each.submit(_import_libraries) for each in pools.values()])
-    cache = stack.enter_context(tempfile.TemporaryDirectory())
-    stock = pools[STOCK].submit(_short_job_seconds, STOCK, cache).result()
-    yield Row(f"Seconds for {SHORT_JOB_STEPS} steps of MPNet with new lengths, with stock", stock, None)
-    for state, most in MOST_WAITING.items():
-        ours = pools[state].submit(_short_job_seconds, FUSE, cache).result()
-        yield Row(f"Seconds more with fuse and {state} caches", ours - stock, most)
+    with tempfile.TemporaryDirectory() as cache:
+        stock = pools[STOCK].submit(_short_job_seconds, STOCK, cache).result()
+        yield Row(f"Seconds for {SHORT_JOB_STEPS} steps of MPNet with new lengths, with stock", stock, None)
+        for state, most in MOST_WAITING.items():
+            ours = pools[state].submit(_short_job_seconds, FUSE, cache).result()
+            yield Row(f"Seconds more with fuse and {state} caches", ours - stock, most)
 
 
-def _agreement(stack: contextlib.ExitStack) -> Iterator[Row]:
+def _agreement(start: processes.Start) -> Iterator[Row]:
     """A process has a speed of its own, so there are several of each kind. They take turns."""
     kinds = (STOCK, FUSE, COMPARED)
-    groups = [{kind: stack.enter_context(processes.pool()) for kind in kinds} for _ in range(PROCESSES)]
+    groups = [{kind: start() for kind in kinds} for _ in range(PROCESSES)]
     concurrent.futures.wait([pool.submit(_warm_up, kind) for group in groups for kind, pool in group.items()])
     alone, compared = {STOCK: [], FUSE: []}, []
     for group in groups:
@@ -92,5 +91,5 @@ def _agreement(stack: contextlib.ExitStack) -> Iterator[Row]:
 
 def measure() -> Iterator[dict]:
     for part in (_waits, _agreement):
-        with contextlib.ExitStack() as stack:
-            yield from (row._asdict() for row in part(stack))
+        with processes.group() as start:
+            yield from (row._asdict() for row in part(start))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from benchmark import compiled
 from benchmark.contenders import CUDNN, OURS, STOCK
@@ -27,7 +27,9 @@ def by_workload(rows: Iterable[dict]) -> dict[str, dict]:
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
+    """A column that is empty throughout is left out."""
+    columns = [(title, "---", *cells) for title, *cells in zip(header, *rows, strict=True) if any(cells)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*columns, strict=True))
 
 
 def copies(row: dict) -> list[float]:
@@ -40,11 +42,9 @@ def _cell(row: dict | None) -> str:
 
 def kernel_table(rows: list[dict]) -> str:
     names = list(dict.fromkeys([OURS, *(row["contender"] for row in rows)]))
-    lines = [
-        [*key, *(_cell(group.get(name)) for name in names)]
-        for key, group in grouped(rows, lambda row: (row["case"], row["dtype"])).items()
-    ]
-    return _table(["Copies, forward / backward", "dtype", *names], lines)
+    groups = grouped((row for row in rows if row["dtype"] == "bfloat16"), lambda row: row["case"])
+    lines = [[case, *(_cell(group.get(name)) for name in names)] for case, group in groups.items()]
+    return _table(["Copies, forward / backward", *names], lines)
 
 
 def product_table(rows: list[dict]) -> str:
@@ -103,9 +103,7 @@ def _ratios(row: dict, base: dict) -> str:
     return " / ".join(f"{row[each] / base[each]:.3f}" for each in ("step_ms", "peak_bytes"))
 
 
-def _steps_table(title: str, workloads: dict[str, dict], shown: Iterable[str]) -> str:
-    """A variant that none of them has gets no column."""
-
+def _steps_table(title: str, workloads: dict[str, dict], shown: Sequence[str]) -> str:
     def cell(row: dict | None, stock: dict) -> str:
         is_compiled = row and row["variant"] in (*compiled.OURS, *compiled.PEERS)
         return (_ratios(row, stock) if row else "") + (f", {row['first_step_seconds']:.0f} s" if is_compiled else "")
@@ -114,9 +112,8 @@ def _steps_table(title: str, workloads: dict[str, dict], shown: Iterable[str]) -
         stock = variants[STOCK]
         absolute = f"{stock['step_ms']:.1f} ms, {stock['peak_bytes'] / 2**30:.2f} GiB"
         noise = f"{variants[STOCK_AGAIN]['step_ms'] / stock['step_ms']:.3f}"
-        return [", ".join(stock["sdpa"]), absolute, noise, *(cell(variants.get(each), stock) for each in shown)]
+        return [", ".join(stock.get("sdpa", ())), absolute, noise, *(cell(variants.get(each), stock) for each in shown)]
 
-    shown = [each for each in shown if any(each in variants for variants in workloads.values())]
     header = [title, "Stock's SDPA", "Stock", "Stock again", *(TITLES.get(each, each) for each in shown)]
     return _table(header, [[name, *cells(variants)] for name, variants in workloads.items()])
 
