@@ -50,6 +50,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # The libraries' million objects would make each collection slow.
+    gc.set_threshold(50_000)
 
 
 def pytest_sessionfinish():

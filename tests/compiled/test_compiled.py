@@ -181,18 +181,6 @@ def test_a_draw_whose_result_is_unused_keeps_its_place(monkeypatch):
         assert assert_like_eager(wasteful, leaf(6, 8), emulated=False) == {"dropout": 3}
 
 
-@once
-def test_a_pytorch_that_lacks_the_hook_gets_a_warning():
-    program = """
-import pytest, torch, gems_dropout
-del torch._TorchCompileInductorWrapper
-with pytest.warns(RuntimeWarning, match="masks of its own.*_TorchCompileInductorWrapper"):
-    gems_dropout.enable(compiled=True)
-print(gems_dropout.all_registered_keys())
-"""
-    assert "native_dropout" in output_of("-c", program)
-
-
 def encoder(layers=3):
     return seeded(nn.TransformerEncoder, nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), layers)
 

@@ -10,6 +10,7 @@ from triton.runtime import interpreter
 
 from gems_dropout.ops.common import product_kernels
 from gems_dropout.rng import philox
+from replayed_builtins import replayed
 
 REMEMBERED_CALLS = 256
 
@@ -96,7 +97,8 @@ def _untraced(builtin):
 
 def install():
     patch = interpreter._patch_attr
-    interpreter._patch_attr = lambda owner, name, builtin, *rest: patch(owner, name, _untraced(builtin), *rest)
+    quick = functools.cache(lambda builtin: _untraced(replayed(builtin)))
+    interpreter._patch_attr = lambda owner, name, builtin, *rest: patch(owner, name, quick(builtin), *rest)
     _describe_each_type_once()
     philox.block = _remembering(philox.block)
     product_kernels._bf16_terms = _remembering(product_kernels._bf16_terms)

@@ -32,8 +32,10 @@ from fusing import (
     without_cudnn,
 )
 from gems_dropout.compiled import fused_ops, options
+from gems_dropout.fusion.compiling import hook
 from gems_dropout.rng.sdpa_streams import EfficientPattern
 from gems_dropout.runtime.declining import NOT_PLAIN
+from gems_dropout.runtime.private import inductor_private
 from gems_dropout.runtime.replayers.native import loading
 from gems_dropout.runtime.targets import target
 from helpers import DEVICE, ON_GPU, leaf, rng_state, values
@@ -421,3 +423,12 @@ def test_counting_starts_anew_after_unfuse():
         compiled(values(5, INPUTS))
         assert sites(model)[LAYER].fused_calls == 1
         gems_dropout.fuse(gems_dropout.unfuse(model))
+
+
+def test_a_pytorch_that_lacks_the_hook_gets_a_warning(monkeypatch):
+    monkeypatch.delattr(torch, "_TorchCompileInductorWrapper")
+    for owner, name in (hook, "install"), (options, "is_available"), (inductor_private, "_get"):
+        monkeypatch.setattr(owner, name, getattr(owner, name).__wrapped__)
+    with pytest.warns(RuntimeWarning, match="masks of its own.*_TorchCompileInductorWrapper"):
+        gems_dropout.enable(compiled=True)
+    assert "dropout" in gems_dropout.all_registered_keys()
