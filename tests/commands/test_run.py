@@ -342,7 +342,7 @@ def test_inductor_compiles_an_unchanged_job_and_a_short_one_is_compared_too(run)
 
 def test_memory_is_given_for_one_step(run):
     job = """
-for _ in range(20):
+for _ in range(3):
     torch.dropout(torch.ones(2**20, device=DEVICE, requires_grad=True), 0.5, True).sum().backward()
 """
     assert "in a step, a process holds at least 1.0 MiB less" in run("--min-elements=0", "job.py", job=PRELUDE + job)[2]

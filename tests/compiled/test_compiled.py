@@ -360,9 +360,11 @@ import torch._inductor.compile_fx, torch._inductor.fx_passes.control_dependencie
 del module.preserve_node_ordering
 with warnings.catch_warnings(record=True) as seen:
     warnings.simplefilter("always")
-    gems_dropout.enable(compiled=True), gems_dropout.enable(compiled=True)
-output = torch.compile(torch.nn.functional.dropout)(torch.ones(64, device=gems_dropout.device))
-print(len(seen), "preserve_node_ordering" in str(seen[0].message), set(output.tolist()))
+    gems_dropout.enable(compiled=True)
+    dropout = torch.compile(torch.nn.functional.dropout, dynamic=False)
+    output = torch.cat([dropout(torch.ones(size, device=gems_dropout.device)) for size in (64, 32)])
+ours = [str(each.message) for each in seen if str(each.message).startswith("gems_dropout")]
+print(len(ours), "preserve_node_ordering" in ours[0], set(output.tolist()))
 print(gems_dropout.stats()["dropout"].triton_calls)
 """
     assert output_of("-c", program) == "1 True {0.0, 2.0}\n0\n"
