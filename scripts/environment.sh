@@ -44,8 +44,7 @@ provide_vision_models() {
         python -m pip install --quiet --no-deps --target "$directory" timm torchvision
 }
 
-# With a worker on each core, the threads of NumPy's matmul would spin and wait for each other.
-run_tests() { OMP_NUM_THREADS=1 python -m pytest -q -n auto --maxprocesses 16 --dist worksteal "$@"; }
+run_tests() { python -m pytest -q -n auto --maxprocesses 16 --dist worksteal "$@"; }
 
 # Builds the native replayer, and meanwhile compiles both of its halves with warnings as errors.
 build_strictly() {

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # Importing bitsandbytes would ask the hub for a kernel.
+os.environ["OMP_NUM_THREADS"] = "1"  # For the workers: with one on each core, PyTorch's and NumPy's threads would spin.
 # A graph that an earlier run has cached would spare our passes from running. Workers inherit the tag.
 torch.compiler.config.cache_key_tag = os.environ.setdefault("TORCH_COMPILE_CACHE_KEY_TAG", uuid.uuid4().hex)
 if not torch.cuda.is_available():
@@ -39,8 +40,6 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
 
 
 def pytest_configure(config):

@@ -3,6 +3,7 @@
 import json
 import re
 
+from benchmark import report
 from helpers import ROOT
 
 RESULTS = json.loads((ROOT / "docs/benchmark/results.json").read_text())
@@ -19,7 +20,7 @@ WORKLOADS = {
 
 def cells_of(workload):
     """Of our ways, the quickest is in bold."""
-    rows = {each["variant"]: each for each in RESULTS["compiled"] if each["model"] == workload}
+    rows = report.by_workload(RESULTS["compiled"])[workload]
 
     def quickest(*variants):
         return min(variants, key=lambda each: rows[each]["step_ms"])
