@@ -21,7 +21,7 @@ from gems_dropout.runtime import reasons
 from gems_dropout.runtime.declining import Declined
 from gems_dropout.runtime.generator import reserve
 from gems_dropout.runtime.plan import ALIGNMENT, Draft, Plan, TensorSpec
-from gems_dropout.runtime.private.torch_private import hidden_from_dynamo
+from gems_dropout.runtime.private.torch_private import hidden_from_dynamo, skip_dispatcher
 from gems_dropout.runtime.replayers.callers import as_stock
 from gems_dropout.runtime.replayers.loaded_plan import draft_for
 from gems_dropout.runtime.replayers.planned_function import PlannedFunction
@@ -157,7 +157,8 @@ def define(schema: str, run: Callable, fake: Callable, *, is_random: bool) -> An
     name = library.define(schema, tags=tags)
     library.impl(name, hidden_from_dynamo(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"gems_dropout::{name}", fake, lib=library)
-    return getattr(torch.ops.gems_dropout, name).default
+    skip_dispatcher(op := getattr(torch.ops.gems_dropout, name).default, run)
+    return op
 
 
 def _define(name: str, *, plan: Callable[..., Plan], by_stock: Callable, empty: Callable, is_random: bool) -> Any:

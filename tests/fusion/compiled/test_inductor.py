@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
@@ -305,4 +306,15 @@ def test_a_compiled_block_can_be_captured_in_a_cuda_graph():
         for seed in range(2):
             torch.manual_seed(seed), graph.replay(), torch.manual_seed(seed)
             torch.testing.assert_close(output, model(input), rtol=1e-3, atol=1e-3)
+    assert_compiled(fused)
+
+
+@pytest.mark.gpu
+def test_the_casts_of_a_blocks_weights_share_a_kernel_at_any_size():
+    model = seeded(Block)
+    fused, settings = fused_copy(model), {"autocast": torch.float16, "backend": stock}
+    for rows in (4, 13):
+        ours, sources = run_and_get_code(step, fused, values(rows, 8), **settings)
+        assert any("combo_grid_meta" in each for each in sources)
+        torch.testing.assert_close(ours, step(model, values(rows, 8), **settings), rtol=2e-2, atol=2e-2)
     assert_compiled(fused)

@@ -10,6 +10,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from triton.runtime import interpreter
 
@@ -256,3 +257,32 @@ def test_fake_tensors_are_told_from_real_ones():
     with torch._subclasses.FakeTensorMode():
         fake = torch.empty(1)
     assert torch_private.is_fake(fake) and not any(map(torch_private.is_fake, (torch.empty(1), None)))
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+class FunctionMode(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, *call):
+        return "seen"
+
+
+class DispatchMode(TorchDispatchMode):
+    def __torch_dispatch__(self, *call):
+        return "seen"
+
+
+def test_the_dispatcher_is_skipped_only_where_nothing_else_would_see_the_call():
+    library = torch.library.Library("gems_dropout_test", "FRAGMENT")
+    library.define("which(Tensor input) -> str")
+    library.impl("which", lambda input: "dispatched", "CompositeExplicitAutograd")
+    op, input = torch.ops.gems_dropout_test.which.default, torch.ones(1)
+    torch_private.skip_dispatcher(op, lambda input: "direct")
+    assert op(input) == "dispatched"  # Autograd would.
+    with torch.no_grad():
+        assert op(input) == "direct"
+        assert op(input=input) == op(input.as_subclass(Subclass)) == "dispatched"
+        for mode in (FunctionMode(), DispatchMode()):
+            with mode:
+                assert op(input) == "seen"

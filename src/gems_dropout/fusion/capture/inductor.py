@@ -30,6 +30,9 @@ from gems_dropout.stock.table import OPS
 _OPTIONS = {
     "shape_padding": False,  # Whether a matmul is padded goes by a timing, and changes its result's strides.
     "triton.cudagraphs": False,  # A later replay would overwrite a result.
+    # Under autocast nearly half of a block's launches cast a weight or its gradient, and the host sets the pace.
+    "combo_kernels": True,
+    "combo_kernels_pointwise_only": True,  # Combining reductions fails on changing sizes.
 }
 SECOND_DERIVATIVE = (
     "gems_dropout: a block that was compiled by fuse(model, inductor=True) has no second derivative, which "

@@ -421,6 +421,26 @@ def has_function_mode() -> bool:
     return _function_mode_count() > 0 and any(type(mode) is not DeviceContext for mode in _function_modes())
 
 
+_PLAIN_ARGUMENTS = frozenset({*PLAIN_CLASSES, type(None), bool, int, float, str, list, torch.dtype, torch.device})
+
+
+def skip_dispatcher(op: Any, kernel: Callable[..., object]) -> None:
+    """Where the dispatcher would only hand a call from Python on to `kernel`, the op's only one, it goes there at once.
+
+    Boxing twenty arguments twice takes longer than a launch. The op takes no list of tensors, and has no defaults.
+    """
+    dispatch = getattr(op, "_op", None)
+
+    @hidden_from_dynamo
+    def call(*arguments: object, **keywords: object) -> object:
+        is_seen = torch.is_grad_enabled() or not is_plain_thread() or has_function_mode()
+        if is_seen or keywords or not _PLAIN_ARGUMENTS.issuperset(map(type, arguments)):
+            return dispatch(*arguments, **keywords)  # type: ignore[misc]
+        return kernel(*arguments)
+
+    op._op = call
+
+
 def builtin(name: str) -> Any:
     """PyTorch's own function for a name such as `torch.relu`, `F.gelu` or `Tensor.add`, whatever stands there now."""
     family, _, function = name.partition(".")
