@@ -120,7 +120,8 @@ class Trainer:
     def sdpa_backends(self, variant: str) -> list[str]:
         """A profiler would show them too, but may slow all later launches."""
         with self._switched(variant):
-            nodes, seen = {self.forward(variant).grad_fn}, set()
+            loss = self.forward(variant)  # A custom function's node lives only as long as its output.
+        nodes, seen = {loss.grad_fn}, set()
         while nodes:
             seen |= nodes
             nodes = {each for node in nodes for each, _ in node.next_functions if each} - seen
