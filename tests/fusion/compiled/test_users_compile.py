@@ -373,7 +373,8 @@ def test_a_model_that_is_not_fused_or_does_not_train_is_left_to_inductor(launche
     assert not launches
 
 
-def test_trainer_compiles_a_fused_model(tmp_path, launches):
+def test_trainer_compiles_a_fused_model(tmp_path, launches, monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "none")  # On a GPU, Trainer turns TF32 on for the process.
     config = family("bert", "sdpa").config
     model = gems_dropout.fuse(seeded(transformers.BertForSequenceClassification, config))
     settings = {"max_steps": 2, "per_device_train_batch_size": 2, "report_to": [], "save_strategy": "no"}
