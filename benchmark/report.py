@@ -112,7 +112,7 @@ def _steps_table(title: str, workloads: dict[str, dict], shown: Sequence[str]) -
         stock = variants[STOCK]
         absolute = f"{stock['step_ms']:.1f} ms, {stock['peak_bytes'] / 2**30:.2f} GiB"
         noise = f"{variants[STOCK_AGAIN]['step_ms'] / stock['step_ms']:.3f}"
-        return [", ".join(stock.get("sdpa", ())), absolute, noise, *(cell(variants.get(each), stock) for each in shown)]
+        return [", ".join(stock["sdpa"]), absolute, noise, *(cell(variants.get(each), stock) for each in shown)]
 
     header = [title, "Stock's SDPA", "Stock", "Stock again", *(TITLES.get(each, each) for each in shown)]
     return _table(header, [[name, *cells(variants)] for name, variants in workloads.items()])
