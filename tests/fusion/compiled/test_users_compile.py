@@ -373,10 +373,10 @@ def test_a_model_that_is_not_fused_or_does_not_train_is_left_to_inductor(launche
     assert not launches
 
 
-def test_trainer_compiles_a_fused_model(tmp_path, launches, monkeypatch):
+def test_trainer_compiles_a_fused_model(tmp_path, launches, request):
     # On a GPU, Trainer turns TF32 on for the process, and Dynamo copies that to the setting for matmuls.
     for backend in (torch.backends, torch.backends.cuda.matmul):
-        monkeypatch.setattr(backend, "fp32_precision", backend.fp32_precision)
+        request.addfinalizer(functools.partial(setattr, backend, "fp32_precision", backend.fp32_precision))
     config = family("bert", "sdpa").config
     model = gems_dropout.fuse(seeded(transformers.BertForSequenceClassification, config))
     settings = {"max_steps": 2, "per_device_train_batch_size": 2, "report_to": [], "save_strategy": "no"}
