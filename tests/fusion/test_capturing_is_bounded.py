@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from fusing import (
     vision_library,
 )
 from gems_dropout.fusion.capture import cache, tracing
+from gems_dropout.runtime import progress
 from helpers import DEVICE, values
 from stochastic_depth import WIDTH, Residual
 
@@ -52,6 +54,13 @@ def captures(model, inputs, before=lambda at: None):
 def test_alike_blocks_share_one_graph_and_all_further_lengths_a_second():
     model = seeded(nn.Sequential, *[Layer() for _ in range(12)])
     assert captures(model, [values(2, length, 8) for length in range(3, 9)]) == [Layer] * 2 and patterns_run(model)
+
+
+def test_a_block_that_finds_a_graph_is_not_shown_as_a_wait():
+    model = seeded(nn.Sequential, *[Layer() for _ in range(12)])
+    with mock.patch.object(progress, "preparing", wraps=progress.preparing) as preparing:
+        assert captures(model, [values(2, 3, 8)]) == [Layer]
+    assert preparing.call_args_list.count(mock.call("graph")) == 1 and patterns_run(model)
 
 
 def test_rates_that_differ_between_layers_and_steps_cost_no_graph():

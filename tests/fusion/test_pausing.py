@@ -1,5 +1,8 @@
 """What a comparison needs: fusion can be paused, or set aside, and comes back as it was."""
 
+import cProfile
+import pstats
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gems_dropout
 from fusing import mlp, seeded, sites
+from gems_dropout.fusion import marks
 from gems_dropout.fusion.installing import fusion_set_aside
 from gems_dropout.fusion.pausing import fusion_paused
 from helpers import values
@@ -23,6 +27,14 @@ def test_a_switch_between_a_checkpoints_passes_does_no_harm(is_paused_in_forward
         loss = forward()
     with torch.enable_grad() if is_paused_in_forward else fusion_paused():
         torch.testing.assert_close(torch.autograd.grad(loss, model[0].weight), expected)
+
+
+def test_a_pause_costs_a_call_no_more_than_its_entry():
+    model = gems_dropout.fuse(seeded(mlp))
+    with fusion_paused(), cProfile.Profile() as profile:
+        model(values(2, 8))
+    called = {name for file, _, name in pstats.Stats(profile).stats if file == marks.__file__}
+    assert called == {"enter"}
 
 
 def test_what_is_set_aside_comes_back_with_its_counts():

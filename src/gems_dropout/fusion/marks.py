@@ -57,6 +57,8 @@ class Mark:
         """The result of the `forward` that calls this, or None if that is to run its own code."""
         if is_compiling():
             return _note_compiled(*self._owner, self.record.settings.even_at_zero, arguments[0].training)
+        if pauses and not saved_tensor_hooks():  # The time spent here counts as stock's in a comparison.
+            return None
         return self._enter(arguments, keywords)
 
     @hidden_from_dynamo
@@ -130,8 +132,8 @@ class Mark:
             return Obstacle.of(f"its child {name} is hooked", Advice.UNHOOK)
         settings = self.record.settings
         self._alike = alike = self._cache.alike(module, settings)
-        reason = alike.refusal_of(call, self)
-        return reason or self._cache.capture(call, alike, self, owner=self._owner, settings=settings)
+        known = alike.refusal_of(call, self) or alike.graph_for(call._asdict())
+        return known or self._cache.capture(call, alike, self, owner=self._owner, settings=settings)
 
     def _note_own_code(self, module: torch.nn.Module, reason: str | None) -> None:
         """There is no reason during a pause, which is not counted."""
