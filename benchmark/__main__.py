@@ -1,6 +1,7 @@
 """Measures every op beside its peers, writes results.json, and prints tables and draws plots from it."""
 
 import argparse
+import gc
 import importlib.metadata
 import importlib.util
 import json
@@ -88,6 +89,7 @@ def _measure(parts: list[str], pattern: str, file: Path, commit: str) -> None:
         results.setdefault("runs", {})[part] = run
         rounded = json.dumps(json.loads(json.dumps(results), parse_float=lambda digits: round(float(digits), 2)))
         file.write_text(rounded.replace("}, {", "},\n{") + "\n")
+        gc.collect()  # The next part may need all of the GPU's memory.
         torch.cuda.empty_cache()
 
 

@@ -65,6 +65,10 @@ def dropout(input):
     return F.dropout(input, P)
 
 
+def native_dropout(input):
+    return torch.native_dropout(input, P, True)[0]
+
+
 def aten(name):
     return lambda input: getattr(torch, name)(input, P, True)
 
@@ -170,25 +174,25 @@ EVEN_ATTENTION, ODD_ATTENTION = attention_case(512, 512, 64, (1.4, 2.8)), attent
 
 channels_last = functools.partial(maps, channels_last=True)
 explicit_dropout = functools.partial(functional.dropout, p=P)
-with_mask = {"targets": (1.03, 1.03), "stores_mask": True, "swept": True}
+with_mask = {"targets": (1.03, 1.03), "stores_mask": True}
 
 CASES = {
     case.name: case
     for case in (
         Case("dropout", rows, dropout, (1.03, 1.03), peer="FlagGems", swept=True),
-        Case("native_dropout", rows, lambda x: torch.native_dropout(x, P, True)[0], peer="FlagGems", **with_mask),
+        Case("native_dropout", rows, native_dropout, peer="FlagGems", swept=True, **with_mask),
         Case("_fused_dropout", rows, _LegacyPair.apply, **with_mask),
         Case("column slice", column_slice, dropout, (1.15, 1.15), peer="FlagGems"),
         Case("in place", rows, aten("dropout_"), (1.05, 1.05), inplace=True, swept=True),
         Case("alpha", rows, aten("alpha_dropout"), (1.1, 1.1), swept=True),
-        Case("alpha in place", rows, aten("alpha_dropout_"), (1.1, 1.1), inplace=True, swept=True),
+        Case("alpha in place", rows, aten("alpha_dropout_"), (1.1, 1.1), inplace=True),
         feature("feature", "feature_dropout", maps, 1.05, swept=True),
         feature("feature, channels-last", "feature_dropout", channels_last, 1.05),
-        feature("feature in place", "feature_dropout_", maps, 1.05, swept=True),
+        feature("feature in place", "feature_dropout_", maps, 1.05),
         feature("feature, 7 x 7", "feature_dropout", functools.partial(maps, side=7), 1.2),
         feature("feature, 7 x 7 channels-last", "feature_dropout", functools.partial(channels_last, side=7), 1.2),
         feature("feature alpha", "feature_alpha_dropout", maps, 1.1, swept=True),
-        feature("feature alpha in place", "feature_alpha_dropout_", maps, 1.1, swept=True),
+        feature("feature alpha in place", "feature_alpha_dropout_", maps, 1.1),
         Case("explicit", rows, dropout, (1.05, 1.05), explicit_dropout, swept=True),
         Case("explicit, channels-last", channels_last, dropout, (1.2, 1.2), explicit_dropout),
         Case("explicit, last-dimension shard", rows, dropout, (1.1, 1.1), lambda x, key=None: last_shard(x)),

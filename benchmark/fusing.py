@@ -9,9 +9,11 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.nn.attention import sdpa_kernel
 
 import gems_dropout
 from benchmark import timing
+from benchmark.contenders import WITHOUT_CUDNN
 from gems_dropout.fusion.capture import tracing
 
 SIZES = 200
@@ -63,7 +65,11 @@ def capturing_us(make: Callable[[], Calls], sizes: int = SIZES) -> float:
         model, inputs = make()
         inputs = [each for each, _ in zip(inputs, range(sizes), strict=False)]
     gems_dropout.fuse(model.train())
-    with mock.patch.object(tracing, "trace", timed), torch.autocast(gems_dropout.device, torch.bfloat16):
+    with (
+        mock.patch.object(tracing, "trace", timed),
+        torch.autocast(gems_dropout.device, torch.bfloat16),
+        sdpa_kernel(WITHOUT_CUDNN),  # cuDNN would plan anew for each size.
+    ):
         for input in inputs:
             model(input)
     return sum(spent) * 1e6

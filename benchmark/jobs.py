@@ -75,18 +75,21 @@ def _agreement(start: processes.Start) -> Iterator[Row]:
     kinds = (STOCK, FUSE, COMPARED)
     groups = [{kind: start() for kind in kinds} for _ in range(PROCESSES)]
     concurrent.futures.wait([pool.submit(_warm_up, kind) for group in groups for kind, pool in group.items()])
-    alone, compared = {STOCK: [], FUSE: []}, []
+    alone, before, compared = {STOCK: [], FUSE: []}, [], []
     for group in groups:
+        before.append(group[COMPARED].submit(_step_ms, STOCK).result())
         compared.append(group[COMPARED].submit(_compared_ms).result())
         for variant, times in alone.items():
             times.append(group[variant].submit(_step_ms, variant).result())
     for variant, times in alone.items():
         name, usual = f"{WAITS_FOR_THE_HOST}, {variant}", statistics.median(times)
-        ratio = statistics.median(each[variant] for each in compared) / usual
-        yield Row(f"Percent between compare and separate processes: {name}", 100 * abs(ratio - 1), MOST_DISAGREEMENT)
-        yield Row(
-            f"Percent between the extremes of those processes: {name}", 100 * (max(times) - min(times)) / usual, None
-        )
+        by_compare = statistics.median(each[variant] for each in compared)
+        yield Row(f"{name}: ms in separate processes", usual, None)
+        yield Row(f"{name}: percent between their extremes", 100 * (max(times) - min(times)) / usual, None)
+        if variant == STOCK:
+            yield Row(f"{name}: ms in compare's processes, before it", statistics.median(before), None)
+        yield Row(f"{name}: ms by compare", by_compare, None)
+        yield Row(f"{name}: percent off separate processes", 100 * abs(by_compare / usual - 1), MOST_DISAGREEMENT)
 
 
 def measure() -> Iterator[dict]:
