@@ -75,10 +75,12 @@ def _agreement(start: processes.Start) -> Iterator[Row]:
     kinds = (STOCK, FUSE, COMPARED)
     groups = [{kind: start() for kind in kinds} for _ in range(PROCESSES)]
     concurrent.futures.wait([pool.submit(_warm_up, kind) for group in groups for kind, pool in group.items()])
-    alone, before, compared = {STOCK: [], FUSE: []}, [], []
+    alone, compared = {STOCK: [], FUSE: []}, []
+    around = {"before": [], "after": []}  # These tell what `compare` leaves behind from what its turns cost.
     for group in groups:
-        before.append(group[COMPARED].submit(_step_ms, STOCK).result())
+        around["before"].append(group[COMPARED].submit(_step_ms, STOCK).result())
         compared.append(group[COMPARED].submit(_compared_ms).result())
+        around["after"].append(group[COMPARED].submit(_step_ms, STOCK).result())
         for variant, times in alone.items():
             times.append(group[variant].submit(_step_ms, variant).result())
     for variant, times in alone.items():
@@ -87,7 +89,8 @@ def _agreement(start: processes.Start) -> Iterator[Row]:
         yield Row(f"{name}: ms in separate processes", usual, None)
         yield Row(f"{name}: percent between their extremes", 100 * (max(times) - min(times)) / usual, None)
         if variant == STOCK:
-            yield Row(f"{name}: ms in compare's processes, before it", statistics.median(before), None)
+            for when, plain in around.items():
+                yield Row(f"{name}: ms in compare's processes, {when} it", statistics.median(plain), None)
         yield Row(f"{name}: ms by compare", by_compare, None)
         yield Row(f"{name}: percent off separate processes", 100 * abs(by_compare / usual - 1), MOST_DISAGREEMENT)
 
