@@ -4,12 +4,13 @@ import argparse
 import gc
 import importlib.metadata
 import importlib.util
+import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -35,10 +36,14 @@ def _jobs(part: str, pattern: str) -> list[Job]:
     return [Job(case.name, "bfloat16", 2**power, True) for case in cases if case.swept for power in range(10, 31, 2)]
 
 
-def _compile_in_parallel(warm_up: Callable, items: list) -> None:
+def _compile_in_parallel(jobs: list[Job], calls: list[sdpa_calls.Call]) -> None:
+    """The fused cases, which take longest, start first. A sweep's other sizes share the kernels of these."""
+    full_size, small = ([job for job in jobs if job.sweeping == each] for each in (False, True))
+    jobs = [*reversed(full_size), *[job for job in small if job.count <= 2**16]]
     workers = min(os.cpu_count() or 1, 12, torch.cuda.mem_get_info()[0] // (6 * 2**30)) or 1
     with processes.pool(workers) as pool:
-        list(tqdm(pool.map(warm_up, items), "compiling", len(items)))
+        done = itertools.chain(pool.map(kernels.warm_up, jobs), pool.map(sdpa_calls.warm_up, calls))
+        list(tqdm(done, "compiling", len(jobs) + len(calls)))
 
 
 def _machine() -> dict[str, str]:
@@ -62,14 +67,13 @@ def _measure(parts: list[str], pattern: str, file: Path, commit: str) -> None:
     if not gems_dropout.runtime.is_native():
         print("These figures are the Python replayer's.", file=sys.stderr)
     cases = {part: _jobs(part, pattern) for part in ("ranks", "attention", "kernels", "sweep") if part in parts}
+    calls = {part: [each for each in SDPA_PARTS[part] if pattern in each.name] for part in SDPA_PARTS if part in parts}
 
     def matching(names: Iterable[str]) -> list[str]:
         return [name for name in names if pattern in name]
 
-    if all_jobs := [job for each in cases.values() for job in each]:
-        # Other sizes share these kernels. The fused cases, which take longest, start first.
-        all_jobs = [job for job in reversed(all_jobs) if job.count <= 2**16 or job.count == FULL_SIZE]
-        _compile_in_parallel(kernels.warm_up, all_jobs)
+    if cases or calls:
+        _compile_in_parallel([*itertools.chain(*cases.values())], [*itertools.chain(*calls.values())])
     for part in parts:
         if part == "host":
             results[part] = host.measure()
@@ -78,9 +82,7 @@ def _measure(parts: list[str], pattern: str, file: Path, commit: str) -> None:
         elif part == "compiled":
             results[part] = [*compiled.measure(matching(compiled.MODELS))]
         elif part in SDPA_PARTS:
-            calls = [each for each in SDPA_PARTS[part] if pattern in each.name]
-            _compile_in_parallel(sdpa_calls.warm_up, calls)
-            results[part] = [row for call in tqdm(calls, part) for row in sdpa_calls.measure(call)]
+            results[part] = [row for call in tqdm(calls[part], part) for row in sdpa_calls.measure(call)]
         else:
             measure, items = (
                 (steps.measure, matching(steps.MODELS)) if part == "steps" else (kernels.measure, cases[part])

@@ -71,26 +71,24 @@ def _waits(start: processes.Start) -> Iterator[Row]:
 
 
 def _agreement(start: processes.Start) -> Iterator[Row]:
-    """A process has a speed of its own, so there are several of each kind. They take turns."""
+    """A process has a speed of its own, so there are several of each kind.
+
+    The host's speed drifts within seconds, so the separate ones are timed on both sides of each comparison.
+    """
     kinds = (STOCK, FUSE, COMPARED)
     groups = [{kind: start() for kind in kinds} for _ in range(PROCESSES)]
     concurrent.futures.wait([pool.submit(_warm_up, kind) for group in groups for kind, pool in group.items()])
     alone, compared = {STOCK: [], FUSE: []}, []
-    around = {"before": [], "after": []}  # These tell what `compare` leaves behind from what its turns cost.
     for group in groups:
-        around["before"].append(group[COMPARED].submit(_step_ms, STOCK).result())
+        before = {variant: group[variant].submit(_step_ms, variant).result() for variant in alone}
         compared.append(group[COMPARED].submit(_compared_ms).result())
-        around["after"].append(group[COMPARED].submit(_step_ms, STOCK).result())
         for variant, times in alone.items():
-            times.append(group[variant].submit(_step_ms, variant).result())
+            times.append((before[variant] + group[variant].submit(_step_ms, variant).result()) / 2)
     for variant, times in alone.items():
         name, usual = f"{WAITS_FOR_THE_HOST}, {variant}", statistics.median(times)
         by_compare = statistics.median(each[variant] for each in compared)
         yield Row(f"{name}: ms in separate processes", usual, None)
         yield Row(f"{name}: percent between their extremes", 100 * (max(times) - min(times)) / usual, None)
-        if variant == STOCK:
-            for when, plain in around.items():
-                yield Row(f"{name}: ms in compare's processes, {when} it", statistics.median(plain), None)
         yield Row(f"{name}: ms by compare", by_compare, None)
         yield Row(f"{name}: percent off separate processes", 100 * abs(by_compare / usual - 1), MOST_DISAGREEMENT)
 

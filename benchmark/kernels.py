@@ -94,11 +94,14 @@ def _is_right(trial: Trial, name: str, contender: Contender, stock: list[torch.T
 
 def warm_up(job: Job) -> None:
     """Fill the compilers' disk caches. A failure shows again, and is reported, when the job is measured."""
+    torch.cuda.empty_cache()  # The other workers share the GPU.
     trial = Trial(job)
-    for contender in contenders(trial.case, job.dtype, sweeping=job.sweeping).values():
+    for name, contender in contenders(trial.case, job.dtype, sweeping=job.sweeping).items():
         try:
             with contender.context():
                 trial.results(contender.function)
+                if name == OURS and trial.case.explicit:  # The check gives a key, which takes other kernels.
+                    trial.results(functools.partial(contender.function, key=KEY))
         except Exception:
             continue
 
