@@ -18,7 +18,7 @@ def test_the_manuals_tables_and_plots_come_from_the_stored_results(tmp_path):
     manual = (ROOT / "docs/performance.md").read_text()
     results = json.loads(RESULTS.read_text())
     runs = results.pop("runs")
-    assert len(runs) == 9 and runs.keys() == results.keys()
+    assert len(runs) == 10 and runs.keys() == results.keys()
     assert all(run["commit"] in manual and run["GPU"] in manual for run in runs.values())
     assert [line for line in printed.splitlines() if line.startswith("|") and line not in manual] == []
     assert {plot.name for plot in tmp_path.glob("*.png")} == {plot.name for plot in RESULTS.parent.glob("*.png")}
