@@ -37,9 +37,11 @@ def _jobs(part: str, pattern: str) -> list[Job]:
 
 
 def _compile_in_parallel(jobs: list[Job], calls: list[sdpa_calls.Call]) -> None:
-    """The fused cases, which take longest, start first. A sweep's other sizes share the kernels of these."""
-    full_size, small = ([job for job in jobs if job.sweeping == each] for each in (False, True))
-    jobs = [*reversed(full_size), *[job for job in small if job.count <= 2**16]]
+    """The fused cases, which take longest, start first. A sweep's largest sizes would not fit side by side."""
+    full_size = [job for job in reversed(jobs) if not job.sweeping]
+    swept = [job for job in jobs if job.sweeping and job.count <= FULL_SIZE]
+    # By size, so that no two workers compile one case at once.
+    jobs = [*full_size, *sorted(swept, key=lambda job: job.count)]
     workers = min(os.cpu_count() or 1, 12, torch.cuda.mem_get_info()[0] // (6 * 2**30)) or 1
     with processes.pool(workers) as pool:
         done = itertools.chain(pool.map(kernels.warm_up, jobs), pool.map(sdpa_calls.warm_up, calls))
