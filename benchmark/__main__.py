@@ -33,7 +33,7 @@ def _jobs(part: str, pattern: str) -> list[Job]:
     if part != "sweep":
         cases = [case for case in cases if case.part == part]
         return [Job(case.name, dtype, FULL_SIZE, False) for case in cases for dtype in case.dtypes]
-    return [Job(case.name, "bfloat16", 2**power, True) for case in cases if case.swept for power in range(10, 31, 2)]
+    return [Job(case.name, "bfloat16", 2**power, True) for case in cases if case.swept for power in range(10, 31, 4)]
 
 
 def _compile_in_parallel(jobs: list[Job], calls: list[sdpa_calls.Call]) -> None:
@@ -43,7 +43,7 @@ def _compile_in_parallel(jobs: list[Job], calls: list[sdpa_calls.Call]) -> None:
     # By size, so that no two workers compile one case at once.
     jobs = [*full_size, *sorted(swept, key=lambda job: job.count)]
     workers = min(os.cpu_count() or 1, 12, torch.cuda.mem_get_info()[0] // (6 * 2**30)) or 1
-    with processes.pool(workers) as pool:
+    with processes.compilers(workers) as pool:
         done = itertools.chain(pool.map(kernels.warm_up, jobs), pool.map(sdpa_calls.warm_up, calls))
         list(tqdm(done, "compiling", len(jobs) + len(calls)))
 

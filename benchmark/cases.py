@@ -197,7 +197,7 @@ CASES = {
         Case("explicit, channels-last", channels_last, dropout, (1.2, 1.2), explicit_dropout),
         Case("explicit, last-dimension shard", rows, dropout, (1.1, 1.1), lambda x, key=None: last_shard(x)),
         Case("drop_path", maps, drop_path, (1.1, 1.1), functools.partial(functional.drop_path, p=P), shared_from=1),
-        *(case for width in (4096, 768, 5120) for case in fused_cases(width)),
+        *(case for width in (4096, 768) for case in fused_cases(width)),
         *map(linear_case, (4, 16, 32, 64, 128, 256, 512)),
         EVEN_ATTENTION,
         ODD_ATTENTION,

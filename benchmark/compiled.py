@@ -30,8 +30,8 @@ EAGER = (STOCK, STOCK_AGAIN, CUDNN, FUSE)  # These share a process.
 
 # What fits in 80 GB: the models of one wave stay on the GPU, and of each of its lanes one takes a step at a time.
 WAVES = (
-    (("bert 64x512", "mpnet 64x384"), ("t5 96x512, row-major bias", "bert 32x512, eager attention")),
-    (("lora 8x1024", "encoder 128x256", "deit3-large 128, 0.4 throughout, skipping"),),
+    (("bert 64x512", "mpnet 64x384"), ("t5 96x512, row-major bias", "encoder 128x256")),
+    (("lora 8x1024", "deit3-large 128, 0.4 throughout, skipping"),),
 )
 MODELS = [name for wave in WAVES for lane in wave for name in lane]
 

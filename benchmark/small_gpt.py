@@ -33,17 +33,6 @@ class Sdpa(WrittenOut):
         return self.drop_output(self.project_out(mixed.transpose(1, 2).flatten(2)))
 
 
-class Multihead(nn.Module):
-    """Most callers leave `need_weights` at its default, as this does."""
-
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.attention, self.drop_output = nn.MultiheadAttention(width, heads, P, batch_first=True), nn.Dropout(P)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.drop_output(self.attention(x, x, x)[0])
-
-
 class Block(nn.Module):
     def __init__(self, attention: nn.Module, width: int) -> None:
         super().__init__()

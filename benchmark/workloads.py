@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from benchmark.small_gpt import Block, Multihead, Sdpa, WrittenOut
+from benchmark.small_gpt import Block, Sdpa, WrittenOut
 
 
 class Workload(NamedTuple):
@@ -237,7 +237,6 @@ def roberta_lora(batch: int, length: int, *, rank: int) -> Workload:
     return _classifier(peft.get_peft_model(base, config), batch, length)._replace(autocast=False)
 
 
-eager_bert = functools.partial(bert, attention="eager")
 wide_lora = functools.partial(lora, batch=4, length=2048, layers=4, sizes=LLAMA_8B)
 deit3_large = functools.partial(vision, "deit3_large_patch16_224", 128, rate=0.4, is_uniform=True, skips=True)
 
@@ -246,7 +245,6 @@ GROUPS: dict[str, dict[str, Callable[[], Workload]]] = {
         "lora 8x1024": functools.partial(lora, 8, 1024),
         "lora r16 checkpointed": functools.partial(wide_lora, is_checkpointed=True),
         "lora r64": functools.partial(wide_lora, rank=64, p=0.1),
-        "lora r256": functools.partial(wide_lora, rank=256),
         "lora r16, p 0": functools.partial(wide_lora, p=0.0),
         "lora r128, no autocast": functools.partial(wide_lora, rank=128, autocast=False),
         "lora r16 1x512": functools.partial(wide_lora, batch=1, length=512),
@@ -263,13 +261,10 @@ GROUPS: dict[str, dict[str, Callable[[], Workload]]] = {
         "gpt, sdpa 64x512": lambda: small_gpt(Sdpa, 64, 512)._replace(avoids_cudnn=True),
     },
     "Attention": {
-        "bert 32x512, eager attention": functools.partial(eager_bert, 32, 512),
-        "bert 32x257-512, eager, new lengths": functools.partial(with_new_lengths, eager_bert, 32, range(257, 513)),
+        "bert 32x512, eager attention": functools.partial(bert, 32, 512, attention="eager"),
         "mpnet 64x384": functools.partial(mpnet, 64, 384),
         "deberta 16x512": functools.partial(deberta, 16, 512),
         "gpt, written out 32x512": functools.partial(small_gpt, WrittenOut, 32, 512),
-        "multihead 32x512": functools.partial(small_gpt, Multihead, 32, 512),
-        "deberta 16x128": functools.partial(deberta, 16, 128),
         "mpnet 32x80": functools.partial(mpnet, 32, 80),
     },
     "Blocks": {

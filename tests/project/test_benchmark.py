@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import sys
 
 from benchmark import report
 from helpers import ROOT, output_of, run_python
@@ -36,3 +38,22 @@ def test_a_call_of_sdpa_whose_results_are_not_stocks_is_a_failure():
     assert not report.failures({"sdpa_calls": rows})
     rows[1]["equals_stock"] = False
     assert [each["case"] for each in report.failures({"sdpa_calls": rows})] == [rows[1]["case"]]
+
+
+KEYS_IN_BOTH_ORDERS = """
+from benchmark import processes
+from gems_dropout.ops.attention import backward_kernels
+
+def keys(order):
+    return {name: each.cache_key for name, each in order(vars(backward_kernels).items()) if hasattr(each, "arg_names")}
+
+if __name__ == "__main__":
+    with processes.compilers(1) as pool:
+        assert pool.submit(keys, reversed).result() == keys(list) != {}
+"""
+
+
+def test_the_pool_and_the_measuring_process_give_a_kernel_one_cache_key(tmp_path):
+    (script := tmp_path / "keys.py").write_text(KEYS_IN_BOTH_ORDERS)
+    path = os.pathsep.join([str(ROOT), *sys.path])
+    output_of(script, env={"TRITON_INTERPRET": None, "PYTHONPATH": path})
