@@ -71,6 +71,19 @@ def test_under_other_hooks_it_gives_stocks_gradient(write):
     assert_same(*[gradient(DROPS["backend"], WRITES[write], scope) for scope in scopes])
 
 
+@pytest.mark.parametrize("drop", DROPS)
+@pytest.mark.parametrize("write", ["to one element", "to the input"])
+def test_an_output_that_is_still_alive_gives_stocks_gradient(drop, write):
+    alive = []
+
+    def write_and_keep(input, output, where):
+        WRITES[write](input, output, where)
+        alive.append(output)
+
+    scopes = recompute_outputs, contextlib.nullcontext
+    assert_same(*[gradient(DROPS[drop], write_and_keep, scope) for scope in scopes])
+
+
 def test_a_write_to_a_cast_is_an_error():
     scores, weight = leaf(4, 8, 8), leaf(8, 8, dtype=torch.bfloat16)
     with recompute_outputs():
