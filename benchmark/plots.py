@@ -6,6 +6,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchmark.compiled import BY_BLOCKS
 from benchmark.contenders import COMPILED, CUDNN, OURS, STOCK
 from benchmark.report import TITLES, by_workload, copies, grouped, steps_by_group
 from benchmark.sdpa_calls import AT_ZERO, SDPA_PARTS, STOCKS_BACKENDS
@@ -22,6 +23,7 @@ FUSE_COLOUR = "#009e73"
 MARKERS = {  # beside `fuse`'s bar
     OURS: {"marker": "o", "color": COLOURS[OURS], "markersize": 4},
     COMPILED: {"marker": "D", "color": COLOURS[COMPILED], "markersize": 6},
+    BY_BLOCKS: {"marker": "D", "color": COLOURS[COMPILED], "markersize": 6, "fillstyle": "none"},
     INDUCTOR: {"marker": "*", "color": "black", "markersize": 9},
 }
 
@@ -53,7 +55,8 @@ def _sweep(rows: list[dict], gpu: str, path: Path) -> None:
     cases = list(dict.fromkeys(row["case"] for row in rows))
     figure = Figure((13, 3 * math.ceil(len(cases) / 4) + 1), layout="constrained")
     for at, case in enumerate(cases, 1):
-        axes = figure.add_subplot(math.ceil(len(cases) / 4), 4, at, title=case, xlabel="elements")
+        axes = figure.add_subplot(math.ceil(len(cases) / 4), 4, at, xlabel="elements")
+        axes.set_title(case, fontsize=10)
         for name, colour in COLOURS.items():
             line = [row for row in rows if (row["case"], row["contender"]) == (case, name) and "error" not in row]
             if line:
